@@ -1,0 +1,1 @@
+"""Find, fold, fuse, export and validate normalization layers in ONNX models."""

@@ -1,0 +1,1 @@
+"""Running models: the kernel library, `Session`, and one runner per runtime."""
