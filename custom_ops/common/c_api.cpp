@@ -1,0 +1,92 @@
+#include "common/c_api.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "common/backend.h"
+#include "common/describe.h"
+
+namespace normonnx {
+namespace {
+
+const Backend& find_backend(const std::string& device) {
+  if (device == "cpu") return cpu_backend();
+#ifdef NORMONNX_WITH_CUDA
+  if (device == "cuda") return cuda_backend();
+#endif
+  throw std::invalid_argument("this library has no kernels for the device " + device);
+}
+
+std::optional<Problem> describe_call(const NormonnxCall& call) {
+  const Op& op = find_op(call.op);
+  const auto dtype = static_cast<DType>(call.dtype);
+  if (!std::count(std::begin(kDTypes), std::end(kDTypes), dtype)) {
+    throw std::invalid_argument("X must be float32, float16 or bfloat16");
+  }
+  if (call.input_count != op.inputs.size()) {
+    throw std::invalid_argument("the op takes " + std::to_string(op.inputs.size()) + " inputs");
+  }
+  for (size_t i = 0; i < call.input_count; ++i) {
+    const Tensor& tensor = call.inputs[i];
+    check_rank(op.inputs[i], tensor.rank);
+    if (std::any_of(tensor.shape, tensor.shape + tensor.rank, [](int64_t n) { return n < 0; })) {
+      throw std::invalid_argument("a dimension is negative");
+    }
+  }
+  const Attributes attributes{call.epsilon, call.alpha, call.num_groups, call.correction,
+                              std::vector<int64_t>(call.axes, call.axes + call.axis_count)};
+  check_attributes(op, attributes);
+  std::optional<Problem> problem = describe(op, dtype, attributes, call.inputs);
+  if (problem) {
+    problem->y = call.y;
+    problem->sum = op.has(kResidual) ? call.sum : nullptr;
+  }
+  return problem;
+}
+
+template <class Action>
+const char* with_problem(const NormonnxCall& call, Action action) {
+  try {
+    const Backend& backend = find_backend(call.device);
+    if (const auto problem = describe_call(call)) action(backend, *problem);
+    return nullptr;
+  } catch (const std::exception& error) {
+    thread_local std::string message;
+    message = std::string(call.op) + ": " + error.what();
+    return message.c_str();
+  }
+}
+
+}  // namespace
+}  // namespace normonnx
+
+using namespace normonnx;
+
+const char* normonnx_run(const NormonnxCall* call) {
+  return with_problem(*call, [call](const Backend& backend, const Problem& problem) {
+    Resources resources{call->scratch, call->stream, call->parallel_for, call->pool};
+    const size_t bytes = backend.scratch_bytes(problem);
+    if (!call->scratch && backend.memory == Memory::Host) {
+      resources.scratch = host_scratch(bytes);
+    } else if (call->scratch_bytes < bytes) {
+      throw std::invalid_argument("the call needs " + std::to_string(bytes) + " bytes of scratch");
+    }
+    backend.run(problem, resources);
+  });
+}
+
+const char* normonnx_scratch_bytes(const NormonnxCall* call, size_t* bytes) {
+  *bytes = 0;
+  return with_problem(*call, [bytes](const Backend& backend, const Problem& problem) {
+    *bytes = backend.scratch_bytes(problem);
+  });
+}
+
+int normonnx_has_cuda_kernels(void) {
+#ifdef NORMONNX_WITH_CUDA
+  return 1;
+#else
+  return 0;
+#endif
+}

@@ -1,0 +1,232 @@
+#include "common/describe.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+namespace normonnx {
+namespace {
+
+using AxisSet = uint64_t;
+
+[[noreturn]] void refuse(const std::string& reason) { throw std::invalid_argument(reason); }
+
+std::string shape_text(const Tensor& tensor) {
+  std::string text;
+  for (size_t i = 0; i < tensor.rank; ++i) {
+    text += (i ? ", " : "") + std::to_string(tensor.shape[i]);
+  }
+  return "(" + text + ")";
+}
+
+[[noreturn]] void refuse_shape(Input input, const Tensor& tensor, const Tensor& x,
+                               const char* rule) {
+  refuse(std::string(input_name(input)) + " has shape " + shape_text(tensor) + " for X of " +
+         shape_text(x) + ", but must " + rule);
+}
+
+bool has_shape(const Tensor& tensor, std::initializer_list<int64_t> shape) {
+  return std::equal(tensor.shape, tensor.shape + tensor.rank, shape.begin(), shape.end());
+}
+
+const float* floats(const Tensor& tensor) { return static_cast<const float*>(tensor.data); }
+
+AxisSet only(size_t axis) { return AxisSet{1} << axis; }
+AxisSet first_axes(size_t count) { return count == kMaxRank ? ~AxisSet{0} : only(count) - 1; }
+AxisSet before(AxisSet axes) { return (axes & -axes) - 1; }
+AxisSet after(AxisSet axes) { return axes ? ~first_axes(kMaxRank - __builtin_clzll(axes)) : 0; }
+AxisSet gaps(AxisSet axes) { return ~(before(axes) | axes | after(axes)); }
+
+// Unsigned, because the other dimensions of an empty tensor may multiply to anything.
+int64_t extent(const Tensor& x, AxisSet axes) {
+  uint64_t product = 1;
+  for (size_t axis = 0; axis < x.rank; ++axis) {
+    if (axes & only(axis)) product *= static_cast<uint64_t>(x.shape[axis]);
+  }
+  return static_cast<int64_t>(product);
+}
+
+// The axes of X that a parameter varies along.
+AxisSet spanned_axes(Input input, const Tensor& tensor, const Tensor& x) {
+  if (tensor.rank > x.rank) refuse_shape(input, tensor, x, "not have a higher rank");
+  AxisSet spanned = 0;
+  for (size_t i = 0; i < tensor.rank; ++i) {
+    const size_t axis = x.rank - tensor.rank + i;
+    if (tensor.shape[i] == 1) continue;
+    if (tensor.shape[i] != x.shape[axis]) refuse_shape(input, tensor, x, "broadcast to it");
+    spanned |= only(axis);
+  }
+  return spanned;
+}
+
+AxisSet reduced_axes(const std::vector<int64_t>& axes, const Tensor& x) {
+  const auto rank = static_cast<int64_t>(x.rank);
+  AxisSet reduced = 0;
+  for (const int64_t axis : axes) {
+    if (axis < -rank || axis >= rank) {
+      refuse("axis " + std::to_string(axis) + " is out of range for X of " + shape_text(x));
+    }
+    const AxisSet added = only(axis < 0 ? axis + rank : axis);
+    if (reduced & added) refuse("axes holds axis " + std::to_string(axis) + " twice");
+    reduced |= added;
+  }
+  return reduced;
+}
+
+Parameter axes_parameter(Input input, const Tensor& tensor, const Tensor& x, AxisSet reduced) {
+  const AxisSet counted = spanned_axes(Input::X, x, x);
+  const AxisSet spanned = spanned_axes(input, tensor, x);
+  const AxisSet within = spanned & reduced, leading = spanned & before(reduced);
+  if (within && within != (reduced & counted)) {
+    refuse_shape(input, tensor, x, "span all of axes or none of them");
+  }
+  if (spanned & after(reduced)) refuse_shape(input, tensor, x, "span no axis after axes");
+  if (gaps(leading) & counted) {
+    refuse_shape(input, tensor, x, "span only neighbouring axes before axes");
+  }
+  return {floats(tensor), extent(x, after(leading) & before(reduced)), extent(x, leading),
+          extent(x, within), within ? 1 : 0};
+}
+
+void view_around(Problem& p, const Tensor& x, AxisSet middle) {
+  p.outer = extent(x, before(middle));
+  p.middle = extent(x, middle);
+  p.inner = extent(x, after(middle));
+}
+
+void describe_layer(Problem& p, const Op& op, AxisSet reduced, const Tensor* inputs) {
+  const Tensor& x = inputs[0];
+  if (gaps(reduced)) refuse("axes must be one run of neighbouring axes");
+  if (op.has(kResidual) && !(reduced & only(x.rank - 1))) refuse("axes must end at the last axis");
+  view_around(p, x, reduced);
+  p.loop = p.inner == 1 ? Loop::Rows : Loop::Columns;
+  for (size_t i = 1; i < op.inputs.size(); ++i) {
+    const Input input = op.inputs[i];
+    const Tensor& tensor = inputs[i];
+    if (input != Input::Residual) {
+      (input == Input::Scale ? p.scale : p.bias) = axes_parameter(input, tensor, x, reduced);
+    } else if (std::equal(x.shape, x.shape + x.rank, tensor.shape, tensor.shape + tensor.rank)) {
+      p.residual = tensor.data;
+    } else {
+      refuse_shape(input, tensor, x, "have the same shape");
+    }
+  }
+}
+
+void describe_weight(Problem& p, AxisSet reduced, const Tensor& x, const Tensor& scale) {
+  const AxisSet kept = first_axes(x.rank) & ~reduced;
+  if (gaps(kept)) refuse("the axes that are not in axes must be one run of neighbours");
+  const AxisSet spanned = spanned_axes(Input::Scale, scale, x);
+  if (spanned && spanned != (kept & spanned_axes(Input::X, x, x))) {
+    refuse_shape(Input::Scale, scale, x, "span all of the kept axes or none, and none of axes");
+  }
+  view_around(p, x, kept);
+  if (p.outer == 1 || p.middle == 1) {
+    p.loop = Loop::Rows;
+    p.outer = extent(x, kept);
+    p.middle = extent(x, reduced);
+    p.inner = 1;
+    p.scale = {floats(scale), 1, extent(x, spanned), 1, 0};
+  } else {
+    p.scale = {floats(scale), 1, 1, extent(x, spanned), spanned ? 1 : 0};
+  }
+}
+
+void describe_channels(Problem& p, const Op& op, int64_t num_groups, const Tensor* inputs) {
+  const Tensor& x = inputs[0];
+  if (x.rank < 2) refuse("X has shape " + shape_text(x) + ", but must have rank 2 or more");
+  const size_t channel_axis = op.has(kChannelsLast) ? x.rank - 1 : 1;
+  const int64_t samples = x.shape[0], channels = x.shape[channel_axis];
+  const int64_t positions = extent(x, ~(only(0) | only(channel_axis)));
+  p.loop = op.has(kChannelsLast) && positions > 1 && channels > 1 ? Loop::Columns : Loop::Planes;
+  p.outer = samples;
+  p.middle = p.loop == Loop::Planes ? channels : positions;
+  p.inner = p.loop == Loop::Planes ? positions : channels;
+  if (op.has(kNumGroups)) {
+    if (channels % num_groups) {
+      refuse(std::to_string(num_groups) + " groups do not divide " + std::to_string(channels) +
+             " channels");
+    }
+    p.group_size = channels / num_groups;
+  }
+
+  for (size_t i = 1; i < op.inputs.size(); ++i) {
+    const Input input = op.inputs[i];
+    const Tensor& tensor = inputs[i];
+    const auto per_channel = [&] {
+      if (!has_shape(tensor, {channels})) refuse_shape(input, tensor, x, "be (C)");
+      return floats(tensor);
+    };
+    const auto parameter = [&]() -> Parameter {
+      if (!op.has(kPerSample) || tensor.rank == 1) return {per_channel(), 1, 1, channels, 1};
+      if (!has_shape(tensor, {1, channels}) && !has_shape(tensor, {samples, channels})) {
+        refuse_shape(input, tensor, x, "be (C), (1, C) or (N, C)");
+      }
+      return {floats(tensor), 1, tensor.shape[0], channels, 1};
+    };
+    const auto weights = [&] {
+      if (!has_shape(tensor, {3})) refuse_shape(input, tensor, x, "be (3)");
+      return floats(tensor);
+    };
+    // clang-format off
+    switch (input) {
+      case Input::Scale: p.scale = parameter(); break;
+      case Input::Bias: p.bias = parameter(); break;
+      case Input::Mean: p.mean = per_channel(); break;
+      case Input::Var: p.var = per_channel(); break;
+      case Input::Gate: p.gate = per_channel(); break;
+      case Input::Frequency: p.frequency = per_channel(); break;
+      case Input::Amplitude: p.amplitude = per_channel(); break;
+      case Input::MeanWeights: p.mean_weights = weights(); break;
+      case Input::VarWeights: p.var_weights = weights(); break;
+      case Input::X: case Input::Residual: break;
+    }
+    // clang-format on
+  }
+}
+
+}  // namespace
+
+void check_attributes(const Op& op, const Attributes& attributes) {
+  if (op.has(kEpsilon) && !(std::isfinite(attributes.epsilon) && attributes.epsilon >= 0)) {
+    refuse("epsilon must be finite and not negative");
+  }
+  if (op.has(kCorrection) && attributes.correction != 0 && attributes.correction != 1) {
+    refuse("correction must be 0 or 1");
+  }
+  if (op.has(kNumGroups) && attributes.num_groups < 1) refuse("num_groups must be positive");
+  if (op.has(kAxes) && attributes.axes.empty()) refuse("axes must not be empty");
+}
+
+void check_rank(Input input, size_t rank) {
+  if (rank > kMaxRank) {
+    refuse(std::string(input_name(input)) + " has rank " + std::to_string(rank) +
+           ", but the limit is " + std::to_string(kMaxRank));
+  }
+}
+
+std::optional<Problem> describe(const Op& op, DType dtype, const Attributes& attributes,
+                                const Tensor* inputs) {
+  const Tensor& x = inputs[0];
+  Problem p;
+  p.norm = op.norm;
+  p.dtype = dtype;
+  p.activation = op.activation;
+  p.epsilon = op.has(kEpsilon) ? attributes.epsilon : 0;
+  p.correction = op.has(kCorrection) ? static_cast<int>(attributes.correction) : 0;
+  p.alpha = attributes.alpha;
+  p.x = x.data;
+  if (!op.has(kAxes)) {
+    describe_channels(p, op, attributes.num_groups, inputs);
+  } else if (op.norm == Norm::Weight) {
+    describe_weight(p, reduced_axes(attributes.axes, x), x, inputs[1]);
+  } else {
+    describe_layer(p, op, reduced_axes(attributes.axes, x), inputs);
+  }
+  if (std::count(x.shape, x.shape + x.rank, 0)) return std::nullopt;
+  return p;
+}
+
+}  // namespace normonnx

@@ -1,0 +1,89 @@
+#include "common/ops.h"
+
+#include <stdexcept>
+#include <utility>
+
+namespace normonnx {
+namespace {
+
+std::vector<Op> plain_ops() {
+  constexpr Input x = Input::X, residual = Input::Residual, scale = Input::Scale,
+                  bias = Input::Bias, mean = Input::Mean, var = Input::Var;
+  constexpr unsigned grouped = kEpsilon | kNumGroups | kPerSample;
+  return {
+      {"BatchNorm", Norm::Batch, kEpsilon, {x, scale, bias, mean, var}},
+      {"BatchStatsNorm", Norm::BatchStats, kEpsilon, {x, scale, bias}},
+      {"MeanOnlyBatchNorm", Norm::MeanOnly, 0, {x, bias, mean}},
+      {"InstanceNorm", Norm::Group, kEpsilon, {x, scale, bias}},
+      {"AdaIN", Norm::Group, kEpsilon | kCorrection | kPerSample, {x, scale, bias}},
+      {"GroupNorm", Norm::Group, grouped, {x, scale, bias}},
+      {"ChannelsLastGroupNorm", Norm::Group, grouped | kChannelsLast, {x, scale, bias}},
+      {"BatchInstanceNorm",
+       Norm::BatchInstance,
+       kEpsilon,
+       {x, scale, bias, mean, var, Input::Gate}},
+      {"SwitchableNorm",
+       Norm::Switchable,
+       kEpsilon | kCorrection,
+       {x, scale, bias, mean, var, Input::MeanWeights, Input::VarWeights}},
+      {"LayerNorm", Norm::Layer, kEpsilon | kAxes, {x, scale, bias}},
+      {"RMSNorm", Norm::Rms, kEpsilon | kAxes, {x, scale}},
+      {"AddLayerNorm", Norm::Layer, kEpsilon | kAxes | kResidual, {x, residual, scale, bias}},
+      {"AddRMSNorm", Norm::Rms, kEpsilon | kAxes | kResidual, {x, residual, scale}},
+      {"WeightNorm", Norm::Weight, kAxes, {x, scale}},
+  };
+}
+
+bool takes(const Op& op, Activation activation) {
+  if (activation == Activation::None) return true;
+  if (activation == Activation::Snake) return !op.has(kAxes) && !op.has(kChannelsLast);
+  return !op.has(kResidual) && op.norm != Norm::Weight;
+}
+
+std::vector<Op> ops_with_activations() {
+  constexpr std::pair<Activation, const char*> suffixes[] = {
+      {Activation::None, ""},
+      {Activation::Relu, "Relu"},
+      {Activation::LeakyRelu, "LeakyRelu"},
+      {Activation::Silu, "Silu"},
+      {Activation::Gelu, "Gelu"},
+      {Activation::GeluTanh, "GeluTanh"},
+      {Activation::Snake, "Snake"},
+  };
+  std::vector<Op> ops;
+  for (const Op& plain : plain_ops()) {
+    for (const auto& [activation, suffix] : suffixes) {
+      if (!takes(plain, activation)) continue;
+      Op& op = ops.emplace_back(plain);
+      op.name += suffix;
+      op.activation = activation;
+      if (activation == Activation::Snake) {
+        op.inputs.insert(op.inputs.end(), {Input::Frequency, Input::Amplitude});
+      }
+    }
+  }
+  return ops;
+}
+
+}  // namespace
+
+const std::vector<Op>& all_ops() {
+  static const std::vector<Op> ops = ops_with_activations();
+  return ops;
+}
+
+const Op& find_op(std::string_view name) {
+  for (const Op& op : all_ops()) {
+    if (op.name == name) return op;
+  }
+  throw std::invalid_argument("there is no such op");
+}
+
+const char* input_name(Input input) {
+  constexpr const char* names[] = {"X",           "residual",  "scale",    "bias",
+                                   "mean",        "var",       "gate",     "mean_weights",
+                                   "var_weights", "frequency", "amplitude"};
+  return names[static_cast<int>(input)];
+}
+
+}  // namespace normonnx

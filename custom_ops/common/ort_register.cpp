@@ -1,0 +1,156 @@
+// Presents the op table to ONNX Runtime: one OrtCustomOp per name, type and provider.
+#include <deque>
+#include <map>
+#include <mutex>
+#include <string_view>
+
+#include "common/ort_kernel.h"
+#include "common/ort_status.h"
+
+namespace normonnx::ort {
+namespace {
+
+struct Entry : CustomOp {
+  const Api& api;
+  const Op& op;
+  DType dtype;
+  const Backend& backend;
+};
+
+const Entry& entry(const CustomOp* op) { return *static_cast<const Entry*>(op); }
+
+// ORT would write an unknown rank back as a scalar and an unnamed dimension as a literal -1, and
+// later Shape nodes would silently return those.
+bool can_copy(const Api& api, const ShapeInfo* info) {
+  size_t rank = 0;
+  check(api, api.GetDimensionsCount(info, &rank));
+  if (rank == 0) return false;
+  std::vector<int64_t> sizes(rank);
+  std::vector<const char*> names(rank);
+  check(api, api.GetDimensions(info, sizes.data(), rank));
+  check(api, api.GetSymbolicDimensions(info, names.data(), rank));
+  for (size_t i = 0; i < rank; ++i) {
+    if (sizes[i] < 0 && !(names[i] && *names[i])) return false;
+  }
+  return true;
+}
+
+// Sets Y only: the ABI cannot tell whether the node has the optional sum.
+Status infer_shape(const CustomOp* op, OrtShapeInferContext* context) {
+  const Api& api = entry(op).api;
+  return status_of(api, entry(op).op.name, [&] {
+    ShapeInfo* x = nullptr;  // Owned by the context.
+    check(api, api.ShapeInferContext_GetInputTypeShape(context, 0, &x));
+    if (can_copy(api, x)) check(api, api.ShapeInferContext_SetOutputTypeShape(context, 0, x));
+  });
+}
+
+Status create_kernel(const CustomOp* op, const ApiTable*, const OrtKernelInfo* info,
+                     void** kernel) {
+  const Entry& e = entry(op);
+  return status_of(e.api, e.op.name,
+                   [&] { *kernel = new Kernel(e.api, e.op, e.dtype, e.backend, info); });
+}
+
+int input_type(const CustomOp* op, size_t index) {
+  const Input input = entry(op).op.inputs[index];
+  return static_cast<int>(input == Input::X || input == Input::Residual ? entry(op).dtype
+                                                                        : DType::Float32);
+}
+
+// Y may overwrite X, and the sum may overwrite the residual.
+template <size_t kPairs>
+size_t may_run_in_place(int** inputs, int** outputs) {
+  static int indices[] = {0, 1};
+  *inputs = *outputs = indices;
+  return kPairs;
+}
+
+CustomOp callbacks(const Op& described) {
+  using Self = const CustomOp*;
+  CustomOp c{};
+  c.version = kApiVersion;
+  c.GetName = [](Self op) { return entry(op).op.name.c_str(); };
+  c.GetExecutionProviderType = [](Self op) { return entry(op).backend.provider; };
+  c.GetInputTypeCount = [](Self op) { return entry(op).op.inputs.size(); };
+  c.GetInputType = input_type;
+  c.GetInputCharacteristic = [](Self, size_t) { return kRequired; };
+  c.GetInputMemoryType = [](Self, size_t) { return kMemTypeDefault; };
+  c.GetOutputTypeCount = [](Self op) -> size_t { return entry(op).op.has(kResidual) ? 2 : 1; };
+  c.GetOutputType = [](Self op, size_t) { return static_cast<int>(entry(op).dtype); };
+  c.GetOutputCharacteristic = [](Self, size_t index) { return index ? kOptional : kRequired; };
+  c.GetVariadicInputMinArity = c.GetVariadicInputHomogeneity = c.GetVariadicOutputMinArity =
+      c.GetVariadicOutputHomogeneity = [](Self) { return 1; };
+  c.GetStartVersion = c.GetEndVersion = [](Self) { return 1; };
+  c.InferOutputShapeFn = infer_shape;
+  c.CreateKernelV2 = create_kernel;
+  c.KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
+    return static_cast<const Kernel*>(kernel)->compute(context);
+  };
+  c.KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  c.GetMayInplace = described.has(kResidual) ? may_run_in_place<2> : may_run_in_place<1>;
+  c.ReleaseMayInplace = [](int*, int*) {};
+  return c;
+}
+
+std::vector<const Backend*> backends() {
+#ifdef NORMONNX_WITH_CUDA
+  if (std::string_view(cuda_backend().provider) == cpu_backend().provider) return {&cuda_backend()};
+  return {&cpu_backend(), &cuda_backend()};
+#else
+  return {&cpu_backend()};
+#endif
+}
+
+struct Domain {
+  const Api api;
+  std::deque<Entry> entries;
+  OrtCustomOpDomain* handle = nullptr;
+
+  explicit Domain(const ApiTable* table) : api(table) {
+    check(api, api.CreateCustomOpDomain(kDomain, &handle));
+    for (const Backend* backend : backends()) {
+      for (const Op& op : all_ops()) {
+        for (const DType dtype : kDTypes) {
+          entries.push_back({callbacks(op), api, op, dtype, *backend});
+          check(api, api.CustomOpDomain_Add(handle, &entries.back()));
+        }
+      }
+    }
+  }
+};
+
+// Built once for each copy of ORT in the process. Never freed: sessions may outlive any static.
+const Domain& shared_domain(const ApiTable* table) {
+  static std::mutex mutex;
+  static auto& domains = *new std::map<const ApiTable*, Domain>;
+  const std::lock_guard lock(mutex);
+  return domains.try_emplace(table, table).first->second;
+}
+
+Status register_ops(OrtSessionOptions* options, const ApiBase& base) {
+  const ApiTable* table = base.GetApi(kApiVersion);
+  if (!table) {
+    // CreateStatus is the first function of every version.
+    const auto create = *reinterpret_cast<const decltype(Api::CreateStatus)*>(base.GetApi(1));
+    return create(kFail, "the normonnx kernels need ONNX Runtime 1.18 or later");
+  }
+  const Api api(table);
+  return status_of(api, kDomain, [&] {
+    // ORT refuses options that hold a domain twice, so they carry a mark.
+    constexpr const char* mark = "normonnx.registered";
+    int is_marked = 0;
+    check(api, api.HasSessionConfigEntry(options, mark, &is_marked));
+    if (is_marked) return;
+    check(api, api.AddCustomOpDomain(options, shared_domain(table).handle));
+    check(api, api.AddSessionConfigEntry(options, mark, "1"));
+  });
+}
+
+}  // namespace
+}  // namespace normonnx::ort
+
+extern "C" NORMONNX_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                                        const normonnx::ort::ApiBase* base) {
+  return normonnx::ort::register_ops(options, *base);
+}

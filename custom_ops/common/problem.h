@@ -1,0 +1,92 @@
+// A checked call of an op, described without reference to a device or to ONNX Runtime.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define NORMONNX_INLINE __host__ __device__ __forceinline__
+#else
+#define NORMONNX_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace normonnx {
+
+// The values are ONNX's type numbers.
+enum class DType : int { Float32 = 1, Float16 = 10, BFloat16 = 16 };
+
+enum class Activation { None, Relu, LeakyRelu, Silu, Gelu, GeluTanh, Snake };
+
+// X is always viewed as (outer, middle, inner).
+enum class Loop {
+  Planes,   // (N, C, S): one centre, scale and shift per (n, c).
+  Rows,     // (rows, length, 1): statistics per row, parameters per element.
+  Columns,  // Statistics across `middle`, with `inner` contiguous.
+};
+
+enum class Norm {
+  Batch,          // Planes. Takes no statistics.
+  MeanOnly,       // Planes. Takes no statistics.
+  BatchStats,     // Planes. Over N and S.
+  Group,          // Planes, or Columns as (N, S, C). Also instance norm and AdaIN.
+  BatchInstance,  // Planes. Over S.
+  Switchable,     // Planes. Over S, and then over C.
+  Layer,          // Rows or Columns. Over `middle`.
+  Rms,            // Rows or Columns. Over `middle`, uncentred.
+  Weight,         // Rows, or Planes over N and S. Uncentred.
+};
+
+// A scale or bias that may vary along one run of outer axes, and along the channels (Planes and
+// Group) or `middle` (Layer and Rms).
+struct Parameter {
+  const float* data = nullptr;  // Null where the op has no such input.
+  int64_t repeat = 1;           // Neighbouring outer indices that share one slice.
+  int64_t slices = 1;
+  int64_t slice_size = 1;
+  int64_t stride = 0;  // Within a slice: 1, or 0 where the slice is one value.
+
+  NORMONNX_INLINE const float* slice(int64_t outer) const {
+    return slices == 1 ? data : data + outer / repeat % slices * slice_size;
+  }
+  NORMONNX_INLINE float at(int64_t outer, int64_t index) const {
+    return slice(outer)[index * stride];
+  }
+};
+
+// Never empty. `y` may be `x`, and `sum` may be `residual`. Pointers are aligned to one element.
+struct Problem {
+  Loop loop = Loop::Planes;
+  Norm norm = Norm::Group;
+  DType dtype = DType::Float32;
+  Activation activation = Activation::None;
+
+  int64_t outer = 1;
+  int64_t middle = 1;
+  int64_t inner = 1;
+  int64_t group_size = 1;  // Channels that share statistics; 1 for every norm but Group.
+
+  float epsilon = 0;
+  float alpha = 0;
+  int correction = 0;
+
+  const void* x = nullptr;
+  const void* residual = nullptr;  // Rows only; null without one.
+  void* y = nullptr;
+  void* sum = nullptr;  // Null unless there is a residual and the caller wants the sum.
+
+  Parameter scale;
+  Parameter bias;
+  // One value per channel, or null.
+  const float* mean = nullptr;
+  const float* var = nullptr;
+  const float* gate = nullptr;
+  const float* frequency = nullptr;
+  const float* amplitude = nullptr;
+  // Three values, for instance, layer and batch statistics, or null.
+  const float* mean_weights = nullptr;
+  const float* var_weights = nullptr;
+
+  NORMONNX_INLINE int64_t size() const { return outer * middle * inner; }
+  NORMONNX_INLINE bool is_centred() const { return norm != Norm::Rms && norm != Norm::Weight; }
+};
+
+}  // namespace normonnx

@@ -1,0 +1,1 @@
+target_sources(normonnx_ops PRIVATE dispatch.cpp)
