@@ -32,7 +32,9 @@ if(NOT APPLE)
 endif()
 
 # Each of these folders adds its sources to normonnx_ops.
-add_subdirectory(cpu)
+if(NOT NORMONNX_CUDA_EMULATED)
+  add_subdirectory(cpu)
+endif()
 if(NORMONNX_CUDA AND NORMONNX_CUDA_EMULATED)
   message(FATAL_ERROR "Choose one of NORMONNX_CUDA and NORMONNX_CUDA_EMULATED")
 elseif(NORMONNX_CUDA)
