@@ -1,1 +1,40 @@
-target_sources(normonnx_ops PRIVATE dispatch.cpp)
+# PyPI has no xsimd of its own, but pythran ships its headers.
+if(NOT XSIMD_INCLUDE_DIR)
+  find_package(Python COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import importlib.util as u; print(u.find_spec('pythran').submodule_search_locations[0])"
+    OUTPUT_VARIABLE pythran_dir OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_path(XSIMD_INCLUDE_DIR xsimd/xsimd.hpp HINTS ${pythran_dir} NO_CMAKE_FIND_ROOT_PATH)
+  if(NOT XSIMD_INCLUDE_DIR)
+    message(FATAL_ERROR "xsimd was not found: pip install pythran, or set XSIMD_INCLUDE_DIR")
+  endif()
+endif()
+
+# The source says where to fuse a multiply and an add, so that a vector gives the same bits in the
+# head, body and tail of a loop.
+set(math_options -ffp-contract=off -fno-math-errno)
+
+add_library(cpu_schedules OBJECT columns.cpp dispatch.cpp planes.cpp rows.cpp)
+target_compile_options(cpu_schedules PRIVATE ${math_options})
+target_sources(normonnx_ops PRIVATE $<TARGET_OBJECTS:cpu_schedules>)
+
+function(add_instruction_set name)
+  add_library(cpu_${name} OBJECT simd/loops.cpp)
+  target_include_directories(cpu_${name} SYSTEM PRIVATE ${XSIMD_INCLUDE_DIR})
+  target_compile_definitions(cpu_${name} PRIVATE NORMONNX_LOOPS=${name}_loops)
+  # -O3 only clones loops that are already vectorized. GCC 12 warns inside its AVX-512 header.
+  target_compile_options(cpu_${name} PRIVATE ${math_options} ${ARGN} $<$<CONFIG:Release>:-O2>
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  target_sources(normonnx_ops PRIVATE $<TARGET_OBJECTS:cpu_${name}>)
+endfunction()
+
+# Oldest first: of an inline function that several of them emit, the linker keeps the first copy.
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx2} -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl)
+elseif(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  message(FATAL_ERROR "The CPU kernels need x86-64 or AArch64")
+endif()

@@ -1,0 +1,189 @@
+// Norms of (N, C, S) that end in one map per plane. They differ in where the statistics come from.
+#include "cpu/spans.h"
+
+namespace normonnx::cpu {
+namespace {
+
+// Switchable norm measures this many elements before it writes them, which the last cache holds.
+constexpr int64_t kSwitchableBatchSize = 1 << 20;
+
+// Writes `count` whole planes from plane `first` on. Asks map_of(n, c) for each, in order.
+template <class MapOf>
+void write_planes(const Job& job, int64_t first, int64_t count, int64_t ahead, MapOf map_of) {
+  const Problem& p = job.p;
+  int64_t n = first / p.middle, c = first % p.middle;
+  Tile tile;
+  for_ranges(first, first + count, Tile::kCapacity, [&](int64_t plane, int64_t planes) {
+    const int64_t first_channel = c;
+    for (int64_t i = 0; i < planes; ++i) {
+      tile.set(i, map_of(n, c));
+      if (++c == p.middle) c = 0, ++n;
+    }
+    job.loops.write_planes(p, {plane * p.inner, planes, p.inner, p.inner}, tile, first_channel,
+                           job.hints(ahead));
+  });
+}
+
+// Writes any elements, which may begin and end inside a plane.
+template <class MapOf>
+void write_elements(const Job& job, int64_t start, int64_t length, int64_t ahead, MapOf map_of) {
+  const Problem& p = job.p;
+  for (const int64_t end = start + length; start < end;) {
+    const int64_t plane = start / p.inner, whole = (end - start) / p.inner;
+    if (whole && start % p.inner == 0) {
+      write_planes(job, plane, whole, ahead, map_of);
+      start += whole * p.inner;
+      continue;
+    }
+    const int64_t part = std::min(end, (plane + 1) * p.inner) - start, c = plane % p.middle;
+    Tile tile;
+    tile.set(0, map_of(plane / p.middle, c));
+    job.loops.write_planes(p, {start, 1, part, part}, tile, c, job.hints(ahead));
+    start += part;
+  }
+}
+
+// Calls found(i, moments) for plane first + i.
+template <class Found>
+void measure_planes(const Job& job, int64_t first, int64_t count, Found found) {
+  const Problem& p = job.p;
+  if (p.inner > kMaxRun) {
+    for (int64_t i = 0; i < count; ++i) found(i, job.measure(p.x, (first + i) * p.inner, p.inner));
+    return;
+  }
+  Tile tile;
+  for_ranges(0, count, Tile::kCapacity, [&](int64_t done, int64_t planes) {
+    job.loops.measure_runs(p, p.x, {(first + done) * p.inner, planes, p.inner, p.inner}, tile);
+    for (int64_t i = 0; i < planes; ++i) found(done + i, tile.moments(i, p.inner));
+  });
+}
+
+// Group and BatchInstance, as spans for SpanSchedule.
+struct Groups {
+  const Job& job;
+  const Problem& p = job.p;
+  const int64_t length = p.group_size * p.inner;
+
+  const void* prepare(int64_t, int64_t) const { return p.x; }
+
+  // A group's map is made once, and its channels only apply their parameters.
+  Affine<float> with_channel(const Affine<float>& unit, int64_t n, int64_t c) const {
+    return with_parameters(unit, p.scale.at(n, c), p.bias.at(n, c));
+  }
+
+  void write_short(int64_t first, int64_t count, const Tile& tile) const {
+    const auto write = [&](auto map_of) {
+      write_planes(job, first * p.group_size, count * p.group_size, count * length, map_of);
+    };
+    if (p.norm != Norm::Group) {
+      write([&, i = 0](int64_t n, int64_t c) mutable {
+        return to_float(channel_affine(p, n, c, tile.moments(i++, length)));
+      });
+      return;
+    }
+    write([&, group = -1, left = int64_t{0}](int64_t n, int64_t c) mutable {
+      if (left == 0) left = p.group_size, ++group;
+      --left;
+      return with_channel(tile.map(group), n, c);
+    });
+  }
+
+  void write_long(int64_t group, const Moments<double>& moments, int64_t from,
+                  int64_t count) const {
+    const Affine<float> unit = to_float(unit_map(p, moments));
+    write_elements(job, group * length + from, count, length, [&](int64_t n, int64_t c) {
+      return p.norm == Norm::Group ? with_channel(unit, n, c)
+                                   : to_float(channel_affine(p, n, c, moments));
+    });
+  }
+};
+
+void run_stored_statistics(const Job& job) {
+  job.parallel(job.p.size(), kTaskSize, [&](int64_t start, int64_t length) {
+    write_elements(job, start, length, kTileSize,
+                   [&](int64_t n, int64_t c) { return channel_affine<float>(job.p, n, c, {}); });
+  });
+}
+
+// BatchStats and Weight: a task takes a few channels of every sample.
+void run_across_samples(const Job& job) {
+  const Problem& p = job.p;
+  const int64_t contiguous = how_many(kTileSize / 4, p.inner);
+  const int64_t per_task =
+      std::min(Tile::kCapacity, std::max(contiguous, kTaskSize / (p.outer * p.inner)));
+  job.parallel(p.middle, per_task, [&](int64_t first, int64_t count) {
+    Moments<double> totals[Tile::kCapacity];
+    std::fill_n(totals, count, Moments<double>{});
+    for (int64_t n = 0; n < p.outer; ++n) {
+      measure_planes(
+          job, n * p.middle + first, count,
+          [&](int64_t i, const Moments<double>& plane) { totals[i] = merge(totals[i], plane); });
+    }
+    Tile tile;
+    for (int64_t i = 0; i < count; ++i) {
+      tile.set(i, to_float(channel_affine(p, 0, first + i, totals[i])));
+    }
+    for (int64_t n = 0; n < p.outer; ++n) {
+      const Block planes{(n * p.middle + first) * p.inner, count, p.inner, p.inner};
+      job.loops.write_planes(p, planes, tile, first, job.hints(count * p.inner));
+    }
+  });
+}
+
+int64_t switchable_batch(const Problem& p) {
+  // Each plane has its moments in scratch, so small planes count as larger.
+  const int64_t sample = p.middle * std::max<int64_t>(p.inner, 64);
+  return std::min(p.outer, how_many(kSwitchableBatchSize, sample));
+}
+
+void run_switchable(const Job& job) {
+  const Problem& p = job.p;
+  const int64_t per_task = how_many(kTaskSize, p.inner), batch = switchable_batch(p);
+  auto* const layers = static_cast<Moments<double>*>(job.resources.scratch);
+  auto* const planes = layers + batch;
+  for_ranges(0, p.outer, batch, [&](int64_t sample, int64_t samples) {
+    const int64_t base = sample * p.middle;
+    job.parallel(samples * p.middle, per_task, [&](int64_t first, int64_t count) {
+      measure_planes(job, base + first, count,
+                     [&](int64_t i, const Moments<double>& plane) { planes[first + i] = plane; });
+    });
+    for (int64_t n = 0; n < samples; ++n) {
+      Moments<double> layer{};
+      for (int64_t c = 0; c < p.middle; ++c) {
+        layer = merge(layer, switchable_layer_term(p, planes[n * p.middle + c]));
+      }
+      layers[n] = layer;
+    }
+    job.parallel(samples * p.middle, per_task, [&](int64_t first, int64_t count) {
+      write_planes(job, base + first, count, kTileSize, [&](int64_t n, int64_t c) {
+        return to_float(
+            channel_affine(p, n, c, planes[n * p.middle + c - base], layers[n - sample]));
+      });
+    });
+  });
+}
+
+}  // namespace
+
+size_t planes_scratch_bytes(const Problem& p) {
+  if (p.norm != Norm::Switchable) return 0;
+  return switchable_batch(p) * (1 + p.middle) * sizeof(Moments<double>);
+}
+
+void run_planes(const Job& job) {
+  switch (job.p.norm) {
+    case Norm::Batch:
+    case Norm::MeanOnly:
+      return run_stored_statistics(job);
+    case Norm::BatchStats:
+    case Norm::Weight:
+      return run_across_samples(job);
+    case Norm::Switchable:
+      return run_switchable(job);
+    default:
+      const Groups groups{job};
+      return SpanSchedule(job, groups.length, groups).run();
+  }
+}
+
+}  // namespace normonnx::cpu

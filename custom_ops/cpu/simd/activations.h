@@ -1,0 +1,104 @@
+// The activations. They share one short exp2, which spends nothing on the last bit or on subnormal
+// results. The polynomials are minimax fits, lowest power first.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/simd/vector.h"
+
+namespace normonnx::cpu {
+namespace {
+
+constexpr double kPi = 3.14159265358979323846;
+constexpr double kLog2E = 1.44269504088896340736;
+
+template <class... Higher>
+NORMONNX_INLINE Vec polynomial(Vec x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return lowest;
+  } else {
+    return xsimd::fma(polynomial(x, higher...), x, Vec(lowest));
+  }
+}
+
+// Relative error 2e-7. Overflows to infinity and underflows to 0.
+NORMONNX_INLINE Vec exp2(Vec t) {
+  const auto of_fraction = [](Vec f) NORMONNX_LAMBDA {
+    return polynomial(f, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f,
+                      0.0013264739f);
+  };
+#ifdef __AVX512F__
+  const Vec whole = xsimd::nearbyint(t);
+  return _mm512_scalef_ps(of_fraction(t - whole), whole);  // Right for infinite t too.
+#else
+  constexpr float rounder = 0x1.8p23f + 127;  // Leaves the biased exponent in the lowest bits.
+  t = xsimd::min(xsimd::max(t, Vec(-127)), Vec(128));
+  const Vec rounded = t + rounder;
+  const Vec power = xsimd::bitwise_cast<float>(xsimd::bitwise_cast<uint32_t>(rounded) << 23);
+  return of_fraction(t - (rounded - rounder)) * power;
+#endif
+}
+
+// Each activation is made once per run, from the problem and the run's channel.
+template <Activation kActivation>
+struct Activate {
+  Vec alpha;
+
+  NORMONNX_INLINE Activate(const Problem& p, int64_t) : alpha(p.alpha) {}
+
+  NORMONNX_INLINE Vec operator()(Vec y) const {
+    if constexpr (kActivation == Activation::Relu) {
+      return xsimd::max(y, Vec(0));  // In this order NaN passes through.
+    } else if constexpr (kActivation == Activation::LeakyRelu) {
+      return xsimd::select(y < 0.f, y * alpha, y);
+    } else if constexpr (kActivation == Activation::Silu) {
+      return y / (1.f + exp2(y * float(-kLog2E)));
+    } else if constexpr (kActivation == Activation::GeluTanh) {
+      constexpr double factor = -2 * kLog2E * 0.797884560802865356;  // (1 + tanh u) / 2 = σ(2u)
+      return y / (1.f + exp2(y * polynomial(y * y, float(factor), float(factor * 0.044715))));
+    } else if constexpr (kActivation == Activation::Gelu) {
+      // The polynomial is log2 of the normal distribution's tail, and falls for ever.
+      const Vec tail = exp2(polynomial(xsimd::abs(y), -1.f, -1.15110791f, -0.459177315f,
+                                       -0.0526097976f, 0.00725193461f, -0.000296989805f,
+                                       -0.000114364564f, 2.32560888e-05f, -1.41571081e-06f));
+      return y * xsimd::select(y < 0.f, tail, 1.f - tail);
+    } else {
+      return y;
+    }
+  }
+};
+
+// sin² has period π, so only the fraction of y · frequency / π matters. That product is formed to
+// 48 bits, which keeps the fraction accurate for large arguments.
+template <>
+struct Activate<Activation::Snake> {
+  double rate;
+  Vec amplitude;
+
+  NORMONNX_INLINE Activate(const Problem& p, int64_t channel)
+      : rate(p.frequency[channel] * (1 / kPi)), amplitude(p.amplitude[channel]) {}
+
+  NORMONNX_INLINE Vec fraction(Vec y) const {
+#if defined(__FMA__) || defined(__aarch64__)
+    const float high = static_cast<float>(rate), low = static_cast<float>(rate - high);
+    const Vec rest = xsimd::fma(y, Vec(low), xsimd::fms(y, Vec(high), xsimd::nearbyint(y * high)));
+    return rest - xsimd::nearbyint(rest);
+#else
+    const auto of_pair = [&](__m128 pair) NORMONNX_LAMBDA {
+      const auto periods = xsimd::batch<double>(_mm_cvtps_pd(pair)) * rate;
+      return _mm_cvtpd_ps(periods - xsimd::nearbyint(periods));
+    };
+    return _mm_movelh_ps(of_pair(y), of_pair(_mm_movehl_ps(y, y)));
+#endif
+  }
+
+  NORMONNX_INLINE Vec operator()(Vec y) const {
+    const Vec f = fraction(y), square = f * f;
+    const Vec sinc_squared = polynomial(square, 9.86960316f, -32.4696045f, 42.7257538f,
+                                        -30.0887775f, 13.0006104f, -3.28591394f);
+    return xsimd::fma(amplitude * square, sinc_squared, y);
+  }
+};
+
+}  // namespace
+}  // namespace normonnx::cpu
