@@ -1,0 +1,52 @@
+"""The names that users choose from. The command line imports this before anything heavy."""
+
+from enum import StrEnum
+from typing import NoReturn
+
+from normonnx.errors import InputError
+
+
+class Choice(StrEnum):
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise InputError(f"unknown {cls.__name__.lower()} {value!r}; choose from {', '.join(cls)}")
+
+
+class Kind(Choice):
+    BATCH = "batch"
+    LAYER = "layer"
+    INSTANCE = "instance"
+    GROUP = "group"
+    WEIGHT = "weight"
+    MEAN_ONLY = "mean-only"
+    BATCH_INSTANCE = "batch-instance"
+    SWITCHABLE = "switchable"
+    RMS = "rms"
+
+
+class Activation(Choice):
+    RELU = "relu"
+    LEAKY_RELU = "leaky-relu"
+    SILU = "silu"
+    GELU = "gelu"
+    GELU_TANH = "gelu-tanh"
+    SNAKE = "snake"
+
+
+class Form(Choice):
+    OP = "op"
+    SUBGRAPH = "subgraph"
+    CUSTOM = "custom"
+
+
+class Target(Choice):
+    STANDARD = "standard"
+    KERNELS = "kernels"
+    PRIMITIVES = "primitives"
+
+
+class Pass(Choice):
+    WEIGHTS = "weights"
+    FUSE = "fuse"
+    FOLD = "fold"
+    HARD_SWISH = "hard-swish"

@@ -1,0 +1,149 @@
+"""Collecting new nodes in the syntax of one opset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper, numpy_helper
+
+from normonnx.tensors import FLOAT32, Formula, Operand, Tensor
+
+#: `Constant` takes a plain number from this opset on.
+SCALAR_CONSTANTS = 12
+
+
+class Builder:
+    def __init__(self, opset: int, fresh: Callable[[str], str], prefix: str = "") -> None:
+        self.opset = opset
+        self.nodes: list[onnx.NodeProto] = []
+        #: The initializers that the nodes read.
+        self.data: dict[str, np.ndarray] = {}
+        self._fresh, self._prefix = fresh, prefix
+
+    def name(self, stem: str) -> str:
+        return self._fresh(self._prefix + stem)
+
+    def node(
+        self, op: str, inputs: Sequence[str], outputs: int = 1, domain: str = "", **attributes: Any
+    ) -> list[str]:
+        name = self.name(op)
+        results = [self._fresh(f"{name}_output") for _ in range(outputs)]
+        node = helper.make_node(op, inputs, results, name, domain=domain or None)
+        for key, value in sorted(attributes.items()):
+            if isinstance(value, Reference):
+                node.attribute.add(name=key, ref_attr_name=value.name, type=value.type)
+            else:
+                node.attribute.append(helper.make_attribute(key, value))
+        self.nodes.append(node)
+        return results
+
+    def op(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.node(op, inputs, **attributes)[0]
+
+    def constant(self, value: Any, dtype: Any, stem: str = "constant") -> str:
+        name = self.name(stem)
+        with np.errstate(over="ignore"):
+            self.data[name] = np.asarray(value).astype(dtype, copy=False)
+        return name
+
+    def ints(self, values: Sequence[int], stem: str = "shape") -> str:
+        return self.constant(values, np.int64, stem)
+
+    def setting(self, name: str, value: Any) -> Any:
+        """The value for an attribute that a custom op would have too."""
+        return value
+
+    def number(self, name: str, value: float, dtype: Any) -> str:
+        """The same as a scalar tensor."""
+        return self.constant(value, dtype, name)
+
+    def ints_around(self, before: int, name: str, value: int, after: int) -> str:
+        return self.ints([before, value, after])
+
+    def repeated(self, element: float, name: str, times: int, dtype: Any) -> str:
+        return self.constant(np.full(times, element), dtype)
+
+    def cast(self, name: str, source: Any, target: Any) -> str:
+        if source is not None and target is not None and source == target:
+            return name
+        return self.op("Cast", name, to=self.element_type(target))
+
+    def element_type(self, dtype: Any) -> Any:
+        return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+    def tensor(self, operand: Operand, dtype: Any, stem: str = "constant") -> str:
+        """The name of a tensor that holds the operand as `dtype`."""
+        if isinstance(operand, Tensor):
+            return self.cast(operand.name, operand.dtype, dtype)
+        if not isinstance(operand, Formula):
+            return self.constant(operand, dtype, stem)
+        inputs = [self.tensor(inner, dtype, stem) for inner in operand.operands]
+        if operand.op == "Transpose":
+            return self.op("Transpose", *inputs, perm=operand.argument)
+        if operand.op in ("Reshape", "Expand"):
+            inputs.append(self.ints(operand.argument))
+        return self.op(operand.op, *inputs)
+
+    def reduce(self, op: str, x: str, axes: Any) -> str:
+        if self.opset < (13 if op == "ReduceSum" else 18):
+            return self.op(op, x, axes=axes)
+        if isinstance(axes, Reference):
+            return self.op(op, x, self.op("Constant", value_ints=axes))
+        return self.op(op, x, self.ints(axes, "axes"))
+
+    def rename(self, result: str, name: str) -> None:
+        """Give the tensor `result` its final name."""
+        if not any(result in node.output for node in self.nodes):
+            result = self.op("Identity", result)
+        for node in self.nodes:
+            for names in (node.input, node.output):
+                names[:] = [name if each == result else each for each in names]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An attribute of the calling node, inside a function body."""
+
+    name: str
+    type: Any
+
+
+class FunctionBuilder(Builder):
+    """Builds a body that serves every call: settings and the type come from the calling node."""
+
+    def __init__(self, opset: int) -> None:
+        super().__init__(opset, lambda stem: f"{stem}_{len(self.nodes)}")
+        self.attributes: dict[str, None] = {}
+
+    def constant(self, value: Any, dtype: Any, stem: str = "constant") -> str:
+        # Constant yields only floats before opset 9.
+        stored = FLOAT32 if self.opset < 9 else np.dtype(dtype)
+        tensor = numpy_helper.from_array(np.asarray(value, stored))
+        return self.cast(self.op("Constant", value=tensor), stored, dtype)
+
+    def setting(self, name: str, value: Any) -> Reference:
+        self.attributes[name] = None
+        return Reference(name, helper.make_attribute(name, value).type)
+
+    def number(self, name: str, value: float, dtype: Any) -> str:
+        if self.opset < SCALAR_CONSTANTS:
+            self.attributes[f"{name}_tensor"] = None
+            copy = Reference(f"{name}_tensor", AttributeProto.TENSOR)
+            return self.cast(self.op("Constant", value=copy), FLOAT32, dtype)
+        field, source = ("value_int", np.int64) if type(value) is int else ("value_float", FLOAT32)
+        return self.cast(self.op("Constant", **{field: self.setting(name, value)}), source, dtype)
+
+    def ints_around(self, before: int, name: str, value: int, after: int) -> str:
+        middle = self.op("Mul", self.number(name, value, np.int64), self.ints([0, 1, 0]))
+        return self.op("Add", middle, self.ints([before, 0, after]))
+
+    def repeated(self, element: float, name: str, times: int, dtype: Any) -> str:
+        repeats = self.op("Reshape", self.number(name, times, np.int64), self.ints([1]))
+        return self.op("Tile", self.constant([element], dtype), repeats)
+
+    def element_type(self, dtype: Any) -> Any:
+        return self.setting("dtype", 0) if dtype is None else super().element_type(dtype)

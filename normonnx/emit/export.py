@@ -1,0 +1,147 @@
+"""Exporting one norm: as a model of its own, or into a graphsurgeon graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from normonnx.choices import Form, Kind
+from normonnx.emit.builder import Builder
+from normonnx.emit.custom import emit_custom, why_no_kernel
+from normonnx.emit.functions import add_functions
+from normonnx.emit.primitives import emit_primitives
+from normonnx.emit.request import Request
+from normonnx.emit.standard import FIRST_OPSET, emit_standard
+from normonnx.errors import InputError
+from normonnx.files import PathLike
+from normonnx.graph.load import Model
+from normonnx.graph.save import save
+from normonnx.sizes import Shape, symbol
+from normonnx.tensors import FLOAT_TYPES, Tensor
+
+if TYPE_CHECKING:
+    import onnx_graphsurgeon as gs
+
+LOWEST_OPSET, DEFAULT_OPSET = 13, 17
+
+
+def export(
+    kind: str,
+    shape: Sequence[int | str | None] | str,
+    path: PathLike | None = None,
+    *,
+    form: str = "op",
+    dtype: Any = "float32",
+    opset: int | None = None,
+    **options: Any,
+) -> onnx.ModelProto:
+    """A model of one norm, from `x` to `y`, written to `path` if that is given.
+
+    Dimensions of `shape` may be names. `options` are the fields of `Request`.
+    """
+    model = _model(Kind(kind), _dims(shape), Form(form), _dtype(dtype), opset, options, "")
+    if path is not None:
+        save(Model(model), path)
+    return model
+
+
+def append_norm(
+    graph: gs.Graph, kind: str, x: gs.Tensor, *, form: str = "op", **options: Any
+) -> gs.Variable:
+    """Append a norm of `x` to a graphsurgeon graph, at that graph's opset, and return its output."""
+    import onnx_graphsurgeon as gs
+
+    if x.shape is None or x.dtype is None:
+        raise InputError(f"the shape and dtype of {x.name!r} must be set")
+    taken = {node.name for node in graph.nodes} | graph.tensors().keys() | {x.name}
+    prefixes = (f"{Kind(kind)}_norm_{number}/" for number in itertools.count())
+    prefix = next(p for p in prefixes if not any(name.startswith(p) for name in taken if name))
+    dtype = helper.tensor_dtype_to_np_dtype(x.dtype) if isinstance(x.dtype, int) else x.dtype
+    dims = _dims([None if dim == -1 else dim for dim in x.shape])
+    model = _model(Kind(kind), dims, Form(form), _dtype(dtype), graph.opset, options, prefix)
+
+    part = gs.import_onnx(model)
+    for node in part.nodes:
+        node.inputs = [x if tensor is part.inputs[0] else tensor for tensor in node.inputs]
+    graph.nodes.extend(part.nodes)
+    if part.functions:
+        known = {(function.domain, function.name) for function in graph.functions}
+        graph.functions.extend(f for f in part.functions if (f.domain, f.name) not in known)
+        imports = {each.domain: each for each in (*model.opset_import, *(graph.import_domains or ()))}
+        graph.import_domains = list(imports.values())
+    return part.outputs[0]
+
+
+def _model(
+    kind: Kind,
+    dims: list[int | str | None],
+    form: Form,
+    dtype: np.dtype,
+    opset: int | None,
+    options: dict[str, Any],
+    prefix: str,
+) -> onnx.ModelProto:
+    if opset is None:
+        opset = max(DEFAULT_OPSET, FIRST_OPSET.get(kind, 0) if form is Form.OP else 0)
+    newest = onnx.defs.onnx_opset_version()
+    if not LOWEST_OPSET <= opset <= newest:
+        raise InputError(f"opset must be from {LOWEST_OPSET} to {newest}, not {opset}")
+    if unknown := sorted(options.keys() - Request.__dataclass_fields__.keys()):
+        raise InputError(f"unknown option {unknown[0]!r}")
+    shape: Shape = tuple(
+        dim if isinstance(dim, int) else symbol(dim or f"?{axis}") for axis, dim in enumerate(dims)
+    )
+    norm, x = Request(**options).norm(kind, shape), Tensor(f"{prefix}x", dtype, shape)
+    if form is Form.CUSTOM and (reason := why_no_kernel(norm, x)):
+        raise InputError(f"no custom op can be written: {reason}")
+
+    counts: dict[str, int] = {}
+
+    def fresh(stem: str) -> str:
+        counts[stem] = counts.get(stem, -1) + 1
+        return f"{stem}_{counts[stem]}" if counts[stem] else stem
+
+    b = Builder(opset, fresh, prefix)
+    if form is Form.OP:
+        results = emit_standard(b, norm, x, group_op=True)
+    else:
+        results = (emit_custom if form is Form.CUSTOM else emit_primitives)(b, norm, x)
+    b.rename(results[0], f"{prefix}y")
+    ends = [[helper.make_tensor_value_info(prefix + n, b.element_type(dtype), dims)] for n in "xy"]
+    initializers = [numpy_helper.from_array(array, name) for name, array in b.data.items()]
+    opsets = [helper.make_opsetid("", opset)]
+    model = helper.make_model(
+        helper.make_graph(b.nodes, f"{kind}_norm", ends[0], ends[1], initializers),
+        opset_imports=opsets,
+        ir_version=helper.find_min_ir_version_for(opsets),
+        producer_name="normonnx",
+        producer_version=version("normonnx"),
+    )
+    add_functions(model)
+    return model
+
+
+def _dims(shape: Sequence[Any] | str) -> list[int | str | None]:
+    parts = [part.strip() for part in shape.split(",")] if isinstance(shape, str) else shape
+    dims: list[int | str | None] = []
+    for part in parts:
+        if part is None or (isinstance(part, str) and part[:1].isalpha()):
+            dims.append(part)
+        elif str(part).isdecimal() and 0 < int(part) < 2**63:
+            dims.append(int(part))
+        else:
+            raise InputError(f"a dimension is a positive integer or a name, not {part!r}")
+    return dims
+
+
+def _dtype(dtype: Any) -> np.dtype:
+    for candidate in FLOAT_TYPES:
+        if dtype in (candidate.name, candidate.type) or dtype is candidate:
+            return candidate
+    raise InputError(f"dtype must be one of {', '.join(map(str, FLOAT_TYPES))}, not {dtype!r}")

@@ -1,0 +1,118 @@
+"""The function bodies that let custom ops run without the kernel library."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from normonnx import ops
+from normonnx.emit.builder import FunctionBuilder
+from normonnx.emit.parts import Site, framed
+from normonnx.emit.primitives import arithmetic, emit_primitives
+from normonnx.emit.standard import emit_standard
+from normonnx.graph.functions import walk
+from normonnx.graph.graph import delete_where
+from normonnx.norm import OVER_AXES, Norm, statistics_axes
+from normonnx.sizes import symbol
+from normonnx.tensors import FLOAT32, Tensor
+
+_FUNCTIONS_IR_VERSION = 8
+_TAKE_PER_SAMPLE = ("AdaIN", "GroupNorm", "ChannelsLastGroupNorm")
+
+
+def add_functions(model: onnx.ModelProto) -> None:
+    """Give the model a function for each custom op that it uses and has none for."""
+    graphs = (model.graph, *model.functions)
+    nodes = [
+        node
+        for graph in graphs
+        for node in walk(graph.node)
+        if node.domain == ops.DOMAIN and node.op_type in ops.OPS
+    ]
+    if not nodes:
+        return
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+    if not opset:
+        model.opset_import.add(domain="", version=(opset := 13))
+    if all(each.domain != ops.DOMAIN for each in model.opset_import):
+        model.opset_import.add(domain=ops.DOMAIN, version=ops.VERSION)
+    present = {function.name for function in model.functions if function.domain == ops.DOMAIN}
+    for name in sorted({node.op_type for node in nodes} - present):
+        model.functions.append(function_for(ops.OPS[name], opset))
+    for node in nodes:
+        _add_tensor_copies(node, function_for(ops.OPS[node.op_type], opset))
+    raise_ir_version(model, _FUNCTIONS_IR_VERSION)
+
+
+def raise_ir_version(model: onnx.ModelProto, version: int) -> None:
+    if model.ir_version < 4 <= version:
+        # From IR version 4 on, an initializer that is listed as an input is no constant.
+        inner = (a.g for node in walk(model.graph.node) for a in node.attribute if a.HasField("g"))
+        for graph in (model.graph, *inner):
+            constants = {tensor.name for tensor in graph.initializer}
+            delete_where(graph.input, lambda info, constants=constants: info.name in constants)
+    model.ir_version = max(model.ir_version, version)
+
+
+@cache
+def function_for(op: ops.CustomOp, opset: int) -> onnx.FunctionProto:
+    b = FunctionBuilder(opset)
+    channels = symbol("C")
+    parameters = {name: Tensor(name, FLOAT32, (channels,)) for name in op.parameters}
+    for name, tensor in parameters.items():
+        if name == "residual":
+            tensor.dtype = None
+        elif name in ("scale", "bias") and op.name.startswith(_TAKE_PER_SAMPLE):
+            tensor.shape = None
+    norm = Norm(
+        op.kind,
+        (-1,) if op.kind in OVER_AXES else statistics_axes(op.kind, 3, op.channels_last),
+        parameters,
+        channels_last=op.channels_last,
+        correction=int("correction" in op.attributes),
+        activation=op.activation,
+    )
+    if op.kind in OVER_AXES:
+        results = framed(b, norm, Tensor("X"), FLOAT32, _over_axes)
+    else:
+        results = [b.op("Reshape", _over_three_axes(b, norm), b.op("Shape", "X"))]
+    outputs = ["Y", "sum"][: len(results)]
+    for result, name in zip(results, outputs, strict=True):
+        b.rename(result, name)
+    attributes = sorted({*op.attributes, *b.attributes})
+    opsets = [helper.make_opsetid("", opset)]
+    inputs = ["X", *op.parameters]
+    return helper.make_function(ops.DOMAIN, op.name, inputs, outputs, b.nodes, opsets, attributes)
+
+
+def _over_axes(site: Site) -> str:
+    # This Reshape copies nothing. It keeps the Cast out of ONNX Runtime's own fusion of the body.
+    same = site.b.op("Reshape", site.x.name, site.b.op("Shape", "X"))
+    return arithmetic(replace(site, x=replace(site.x, name=same)))
+
+
+def _over_three_axes(b: FunctionBuilder, norm: Norm) -> str:
+    """One body serves every rank, by merging the spatial axes."""
+    samples, channels, positions = map(symbol, "NCS")
+    if norm.channels_last:
+        last = b.op("Sub", b.op("Shape", b.op("Shape", "X")), b.ints([1]))
+        target = b.op("Concat", b.ints([0, -1]), b.op("Gather", b.op("Shape", "X"), last), axis=0)
+        shape = samples, positions, channels
+    else:
+        target, shape = b.ints([0, 0, -1]), (samples, channels, positions)
+    x = Tensor(b.op("Reshape", b.cast("X", None, FLOAT32), target), FLOAT32, shape)
+    emit = emit_standard if norm.has_stored_statistics or 0 not in norm.axes else emit_primitives
+    return b.cast(emit(b, norm, x)[0], FLOAT32, None)
+
+
+def _add_tensor_copies(node: onnx.NodeProto, function: onnx.FunctionProto) -> None:
+    given = {attribute.name: attribute for attribute in node.attribute}
+    for name in function.attribute:
+        original = name.removesuffix("_tensor")
+        if name not in given and original in given:
+            value = np.asarray(helper.get_attribute_value(given[original]), np.float32)
+            node.attribute.append(helper.make_attribute(name, numpy_helper.from_array(value)))

@@ -1,0 +1,140 @@
+"""What the forms share: the frame around a norm, its parameters, and its activation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from normonnx import reference
+from normonnx.choices import Activation
+from normonnx.emit.builder import Builder
+from normonnx.norm import OVER_AXES, Norm, statistics_axes
+from normonnx.sizes import Dim
+from normonnx.tensors import FLOAT32, FLOAT64, Operand, Tensor, reshape, shape_of
+
+NEUTRAL = {"scale": np.ones(()), "bias": np.zeros(())}
+
+
+@dataclass(frozen=True)
+class Site:
+    """A norm and its input, in the type that the arithmetic is done in."""
+
+    b: Builder
+    norm: Norm
+    x: Tensor
+
+    @property
+    def rank(self) -> int:
+        return len(shape_of(self.x))
+
+    @property
+    def channel_axis(self) -> int:
+        return self.rank - 1 if self.norm.channels_last else 1
+
+    @property
+    def channels(self) -> Dim:
+        sizes = [shape_of(self.x)[self.channel_axis]]
+        for name, operand in self.norm.parameters.items():
+            if operand.shape and not name.endswith("_weights"):
+                sizes.append(operand.shape[-1])
+        return next((size for size in sizes if isinstance(size, int)), sizes[0])
+
+    def operand(self, name: str) -> Operand:
+        return self.norm.parameters[name] if name in self.norm.parameters else NEUTRAL[name]
+
+    def constant(self, value: Any) -> str:
+        return self.b.constant(value, self.x.dtype)
+
+    def epsilon(self) -> str:
+        return self.b.number("epsilon", float(self.norm.epsilon), self.x.dtype)
+
+    def broadcast(self, name: str) -> str:
+        """A parameter, shaped to broadcast against the input."""
+        b, operand = self.b, self.operand(name)
+        if self.norm.kind in OVER_AXES or operand.shape == () or self.rank == 2:
+            return b.tensor(operand, self.x.dtype, name)
+        ones = (1,) * (self.rank - 2)
+        if operand.shape is None:
+            flat = b.tensor(operand, self.x.dtype, name)
+            return b.op("Reshape", flat, b.op("Concat", b.op("Shape", flat), b.ints(ones), axis=0))
+        reshaped = reshape(operand, (*operand.shape, *ones))
+        assert reshaped is not None
+        return b.tensor(reshaped, self.x.dtype, name)
+
+    def per_channel(self, name: str, operand: Operand | None = None, dtype: Any = None) -> str:
+        """A parameter as ops take it, a scalar being repeated for every channel."""
+        b, dtype = self.b, self.x.dtype if dtype is None else dtype
+        operand = self.operand(name) if operand is None else operand
+        if operand.shape != ():
+            return b.tensor(operand, dtype, name)
+        if not isinstance(self.channels, int):
+            channels = b.op("Gather", b.op("Shape", self.x.name), b.ints([self.channel_axis]))
+        elif isinstance(operand, np.ndarray):
+            return b.constant(np.full(self.channels, operand), dtype, name)
+        else:
+            channels = b.ints([self.channels])
+        return b.op("Tile", b.op("Reshape", b.tensor(operand, dtype), b.ints([1])), channels)
+
+    def affine(self, y: str) -> str:
+        for name, op in (("scale", "Mul"), ("bias", "Add")):
+            if name in self.norm.parameters:
+                y = self.b.op(op, y, self.broadcast(name))
+        return y
+
+    def grouped(self, normalize: Callable[[str], str]) -> str:
+        """Apply `normalize` to the (N, groups, rest) view of the input."""
+        target = self.b.ints_around(0, "num_groups", self.norm.groups, -1)
+        y = normalize(self.b.op("Reshape", self.x.name, target))
+        return self.b.op("Reshape", y, self.b.op("Shape", self.x.name))
+
+    def activate(self, y: str) -> str:
+        op, constant = self.b.op, self.constant
+        match self.norm.activation:
+            case Activation.RELU:
+                return op("Relu", y)
+            case Activation.LEAKY_RELU:
+                return op("LeakyRelu", y, alpha=self.b.setting("alpha", float(self.norm.alpha)))
+            case Activation.SILU:
+                return op("Mul", y, op("Sigmoid", y))
+            case Activation.GELU:
+                curve = op("Erf", op("Div", y, constant(math.sqrt(2))))
+            case Activation.GELU_TANH:
+                cubic = op("Mul", op("Mul", y, op("Mul", y, y)), constant(reference.GELU_TANH_CUBIC))
+                inner = op("Mul", op("Add", y, cubic), constant(reference.GELU_TANH_FACTOR))
+                curve = op("Tanh", inner)
+            case Activation.SNAKE:
+                wave = op("Sin", op("Mul", y, self.broadcast("frequency")))
+                return op("Add", y, op("Mul", op("Mul", wave, wave), self.broadcast("amplitude")))
+            case _:
+                return y
+        return op("Mul", op("Mul", y, op("Add", curve, constant(1))), constant(0.5))
+
+
+def wide(dtype: Any) -> np.dtype:
+    """The type that statistics are taken in."""
+    return FLOAT64 if dtype is not None and dtype == FLOAT64 else FLOAT32
+
+
+def framed(b: Builder, norm: Norm, x: Tensor, dtype: Any, core: Callable[[Site], str]) -> list[str]:
+    """Run `core` on a channels-first input of `dtype`. Returns the output, and the sum if any."""
+    name, sums = b.cast(x.name, x.dtype, dtype), []
+    if "residual" in norm.parameters:
+        name = b.op("Add", name, b.tensor(norm.parameters["residual"], dtype))
+        sums = [b.cast(name, dtype, x.dtype)]
+        name = b.cast(sums[0], x.dtype, dtype)
+    shape, rank = x.shape, len(x.shape or ())
+    moves_channels = norm.channels_last and rank > 2
+    if moves_channels:
+        order = [0, rank - 1, *range(1, rank - 1)]
+        name, shape = b.op("Transpose", name, perm=order), tuple(shape_of(x)[a] for a in order)
+    if norm.channels_last:
+        norm = replace(norm, channels_last=False, axes=statistics_axes(norm.kind, rank))
+    site = Site(b, norm, Tensor(name, dtype, shape))
+    y = site.activate(core(site))
+    if moves_channels:
+        y = b.op("Transpose", y, perm=[0, *range(2, rank), 1])
+    return [b.cast(y, dtype, x.dtype), *sums]

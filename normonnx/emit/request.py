@@ -1,0 +1,174 @@
+"""From a user's arguments to a `Norm`, or to an error that names the wrong one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from normonnx import reference
+from normonnx.choices import Activation, Kind
+from normonnx.errors import InputError
+from normonnx.files import PathLike, load_arrays
+from normonnx.graph.constants import MOST_COMPUTED_ELEMENTS
+from normonnx.norm import OVER_AXES, Norm, statistics_axes
+from normonnx.sizes import Shape, is_static
+
+_STORED = ("scale", "bias", "mean", "var")
+PARAMETERS = {
+    Kind.BATCH: _STORED,
+    Kind.LAYER: ("scale", "bias"),
+    Kind.INSTANCE: ("scale", "bias"),
+    Kind.GROUP: ("scale", "bias"),
+    Kind.WEIGHT: ("scale",),
+    Kind.MEAN_ONLY: ("bias", "mean"),
+    Kind.BATCH_INSTANCE: (*_STORED, "gate"),
+    Kind.SWITCHABLE: (*_STORED, "mean_logits", "var_logits"),
+    Kind.RMS: ("scale",),
+}
+_DEFAULTS = {"scale": 1.0, "bias": 0.0, "mean": 0.0, "var": 1.0, "gate": 0.5, "frequency": 1.0}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `export` and `append_norm`."""
+
+    #: Arrays by name, or an `.npz` file of them. Those left out get neutral values.
+    params: Mapping[str, Any] | PathLike | None = None
+    groups: int | None = None
+    axis: int | None = None
+    #: Layer and RMS norm over `axis` alone, and not from it to the last.
+    single_axis: bool = False
+    epsilon: float = 1e-5
+    activation: str | None = None
+    #: The slope of leaky-relu.
+    alpha: float = 0.01
+    #: Batch norm with the batch's own statistics.
+    batch_statistics: bool = False
+    #: 1 for switchable norm with an unbiased instance variance.
+    correction: int = 0
+
+    def norm(self, kind: Kind, shape: Shape) -> Norm:
+        self._check_options(kind, len(shape))
+        axes, spanned = self._axes(kind, len(shape))
+        activation = None if self.activation in (None, "none") else Activation(self.activation)
+        names = list(PARAMETERS[kind])
+        if activation is Activation.SNAKE:
+            if kind in OVER_AXES:
+                raise InputError(f"snake is per channel, and {kind} norm has no channel axis")
+            names += ["frequency", "amplitude"]
+        given = load_arrays({} if self.params is None else self.params)
+        if strays := sorted(given.keys() - set(names)):
+            raise InputError(f"{kind} norm takes {', '.join(names)}, but not {strays[0]!r}")
+
+        sizes = _parameter_sizes(shape, spanned, given)
+        parameters = {
+            name: _checked(name, given[name], sizes) if name in given else _default(name, sizes)
+            for name in names
+            if name in given or name in _DEFAULTS
+            if not name.endswith("_logits")
+        }
+        if kind in OVER_AXES:
+            ones = (1,) * (len(shape) - 1 - spanned[-1])
+            parameters = {n: a.reshape(a.shape and a.shape + ones) for n, a in parameters.items()}
+        if activation is Activation.SNAKE and "amplitude" not in given:
+            if not parameters["frequency"].all():
+                raise InputError("snake needs an amplitude where its frequency is 0")
+            parameters["amplitude"] = 1 / parameters["frequency"]
+        if self.batch_statistics:
+            del parameters["mean"], parameters["var"]
+        groups = self.groups or 1
+        if kind is Kind.GROUP and isinstance(sizes[0], int) and sizes[0] % groups:
+            raise InputError(f"{groups} groups do not divide {sizes[0]} channels")
+        norm = Norm(kind, axes, parameters, self.epsilon, groups)
+        norm = replace(norm, activation=activation, alpha=self.alpha)
+        return self._with_weights(norm, given, shape) if kind is Kind.SWITCHABLE else norm
+
+    def _check_options(self, kind: Kind, rank: int) -> None:
+        applies = {
+            "groups": (self.groups is not None, [Kind.GROUP]),
+            "axis": (self.axis is not None, OVER_AXES),
+            "single_axis": (self.single_axis, [Kind.LAYER, Kind.RMS]),
+            "batch_statistics": (self.batch_statistics, [Kind.BATCH]),
+            "correction": (self.correction, [Kind.SWITCHABLE]),
+        }
+        for option, (is_given, kinds) in applies.items():
+            if is_given and kind not in kinds:
+                raise InputError(f"{option} does not apply to {kind} norm")
+        if kind is Kind.GROUP and (self.groups is None or self.groups < 1):
+            raise InputError("group norm needs a positive number of groups")
+        if not 0 <= self.epsilon <= float(np.finfo(np.float32).max):
+            raise InputError(f"epsilon must be finite and not negative, not {self.epsilon}")
+        if self.correction not in (0, 1):
+            raise InputError(f"correction is 0 or 1, not {self.correction}")
+        lowest = {Kind.LAYER: 1, Kind.RMS: 1, Kind.INSTANCE: 3, Kind.BATCH_INSTANCE: 3}.get(kind, 2)
+        if rank < lowest:
+            raise InputError(f"{kind} norm needs an input of rank {lowest} or more, not {rank}")
+        if self.axis is not None and not -rank <= self.axis < rank:
+            raise InputError(f"axis {self.axis} is out of range for rank {rank}")
+
+    def _axes(self, kind: Kind, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The axes of the statistics, and those of the parameters."""
+        if kind is Kind.WEIGHT:
+            kept = (self.axis or 0) % rank
+            return tuple(axis for axis in range(rank) if axis != kept), (kept,)
+        if kind in OVER_AXES:
+            first = (-1 if self.axis is None else self.axis) % rank
+            axes = (first,) if self.single_axis else tuple(range(first, rank))
+            return axes, axes
+        return statistics_axes(kind, rank), (1,)
+
+    def _with_weights(self, norm: Norm, given: dict[str, np.ndarray], shape: Shape) -> Norm:
+        rank, weights = len(shape), {}
+        for name in ("mean", "var"):
+            logits = _numbers(f"{name}_logits", given.get(f"{name}_logits", np.zeros(min(rank, 3))))
+            if rank == 2 and logits.shape != (2,):
+                raise InputError(f"{name}_logits must have shape (2,) for an input of rank 2")
+            weights[f"{name}_weights"] = reference.switchable_weights(logits, rank)
+        if rank > 2 or not self.correction:
+            return replace(norm.with_parameters(**weights), correction=self.correction)
+        channels = norm.parameters["scale"].shape
+        if not channels or channels == (1,):
+            raise InputError("an unbiased variance over channels needs a fixed number of 2 or more")
+        weights["var_weights"][1] *= channels[0] / (channels[0] - 1)  # type: ignore[operator]
+        return norm.with_parameters(**weights)
+
+
+def _parameter_sizes(shape: Shape, axes: tuple[int, ...], given: dict[str, np.ndarray]) -> Shape:
+    """The parameters' shape. A given parameter settles a dimension that the input only names."""
+    sizes = tuple(shape[axis] for axis in axes)
+    for name, array in given.items():
+        if array.ndim == len(sizes) and not name.endswith("_logits"):
+            pairs = zip(sizes, array.shape, strict=True)
+            sizes = tuple(size if isinstance(size, int) else found for size, found in pairs)
+    return sizes
+
+
+def _default(name: str, sizes: Any) -> np.ndarray:
+    if not is_static(sizes):
+        return np.array(_DEFAULTS[name])
+    if math.prod(sizes) > MOST_COMPUTED_ELEMENTS:
+        raise InputError(f"{name} would have more than {MOST_COMPUTED_ELEMENTS:,} elements")
+    return np.full(sizes, _DEFAULTS[name])
+
+
+def _checked(name: str, array: np.ndarray, sizes: Shape) -> np.ndarray:
+    array = _numbers(name, array)
+    # PyTorch keeps weight norm's g, and modules often keep statistics, with axes of size 1.
+    if [dim for dim in array.shape if dim != 1] != [size for size in sizes if size != 1]:
+        expected = ", ".join(map(str, sizes))
+        raise InputError(f"{name} has shape {array.shape}, but the input calls for ({expected})")
+    if name == "var" and (array < 0).any():
+        raise InputError("var has negative values")
+    return array.reshape(sizes)  # type: ignore[arg-type]
+
+
+def _numbers(name: str, array: np.ndarray) -> np.ndarray:
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise InputError(f"{name} must hold real numbers, not {array.dtype}")
+    if not np.isfinite(array := array.astype(np.float64)).all():
+        raise InputError(f"{name} holds NaN or infinity")
+    return array

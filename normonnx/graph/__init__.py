@@ -1,0 +1,1 @@
+"""Models on disk and in memory: lossless loading and saving, constants, shapes, edits."""

@@ -1,0 +1,181 @@
+"""Which values are constant, and what they hold. A constant is computed only when asked for."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+
+from normonnx.graph.arithmetic import MOVES, OPERATIONS
+from normonnx.graph.nodes import Node, Value
+from normonnx.graph.weights import Weights
+from normonnx.sizes import Size, count, is_static, is_whole, ratio
+from normonnx.tensors import is_float
+
+#: A computed constant may be as large as its inputs together, or else have this many elements.
+MOST_COMPUTED_ELEMENTS = 2**24
+#: The most elements of a tensor that is read as a shape, or as a list of axes.
+MOST_SIZES = 64
+_MOST_CACHED_ELEMENTS = 2**14
+_LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64}
+
+
+class Constants:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._cache: dict[Value, np.ndarray | None] = {}
+
+    def mark(self, node: Node) -> None:
+        """Decide whether a node's output is constant, or is made of sizes. Types come first."""
+        output = node.outputs[0] if node.outputs else None
+        if output is None:
+            return
+        output.is_constant, output.sizes = False, None
+        self._cache.pop(output, None)
+        if not _is_plain(output.dtype) or not is_static(output.shape):
+            return
+        elements = count(output.shape)
+        operands = [value for value in node.inputs if value and node.reads_data(value)]
+        if node.op == "Constant":
+            output.is_constant = "sparse_value" not in node.attributes
+        elif (node.op in OPERATIONS or node.op == "CastLike") and all(
+            value.is_constant for value in operands
+        ):
+            available = sum(count(value.shape) for value in operands)
+            output.is_constant = elements <= max(available, MOST_COMPUTED_ELEMENTS)
+        elif elements <= MOST_SIZES and (sizes := self._compute_sizes(node)) is not None:
+            if any(each is None or isinstance(each, Size) for each in sizes.flat):
+                output.sizes = sizes
+            else:
+                output.is_constant, self._cache[output] = True, sizes.astype(output.dtype)
+
+    def mark_initializer(self, value: Value) -> None:
+        value.is_constant = _is_plain(value.dtype)
+
+    def get(self, value: Value | None) -> np.ndarray | None:
+        """The value's data, not to be written to. None if it is not constant."""
+        if value is None or not value.is_constant:
+            return None
+        found: dict[Value, np.ndarray | None] = {}
+        pending = [value]
+        while pending:
+            current = pending[-1]
+            if current in self._cache:
+                found[current] = self._cache[current]
+            if current in found:
+                pending.pop()
+                continue
+            node = current.producer
+            needed = [v for v in node.inputs if v and node.reads_data(v)] if node else []
+            if missing := [each for each in needed if each not in found]:
+                pending += missing
+                continue
+            is_computable = all(found[each] is not None for each in needed)
+            found[current] = self._compute(current, found) if is_computable else None
+            if count(current.shape or ()) <= _MOST_CACHED_ELEMENTS:
+                self._cache[current] = found[current]
+        return found[value]
+
+    def scalar(self, value: Value | None) -> float | None:
+        array = self.get(value) if value and value.shape is not None else None
+        return float(array.reshape(())) if array is not None and array.size == 1 else None
+
+    def sizes(self, value: Value | None) -> np.ndarray | None:
+        """A small tensor as an array of objects: numbers, Sizes, and None for the unknown."""
+        if value is None or not is_static(value.shape) or count(value.shape or ()) > MOST_SIZES:
+            return None
+        if value.sizes is not None:
+            return value.sizes
+        array = self.get(value)
+        return None if array is None else array.astype(object)
+
+    def _compute(self, value: Value, found: dict[Value, Any]) -> np.ndarray | None:
+        node = value.producer
+        if node is None:
+            assert value.initializer is not None
+            return self._weights.read(value.initializer)
+        attributes = {
+            name: self._weights.read(each) if isinstance(each, onnx.TensorProto) else each
+            for name, each in node.attributes.items()
+        }
+        if node.op == "Constant":
+            ((name, literal),) = attributes.items()
+            return np.asarray(literal, _LITERAL_TYPES.get(name.removesuffix("s")))
+        if node.op == "CastLike":
+            return found[node.inputs[0]].astype(value.dtype)
+        result = _attempt(OPERATIONS[node.op], attributes, *map(found.get, node.inputs))
+        return result if result is not None and result.shape == value.shape else None
+
+    def _compute_sizes(self, node: Node) -> np.ndarray | None:
+        if node.op in ("Shape", "Size"):
+            shape = node.inputs[0].shape
+            if shape is None:
+                return None
+            dims = shape[node.attributes.get("start") : node.attributes.get("end")]
+            return np.array(dims if node.op == "Shape" else count(shape), object)
+        if not any(value and value.sizes is not None for value in node.inputs):
+            return None
+        operands = [self._operand(node, index) for index in range(len(node.inputs))]
+        if node.op in ("Cast", "CastLike"):
+            # Narrower types would round a size, and a cast to an integer would round a fraction.
+            from_float, dtype = is_float(node.inputs[0].dtype), node.output.dtype
+            is_exact = dtype.itemsize >= 4 and (is_float(dtype) or not from_float)
+            return operands[0] if is_exact else None
+        if any(value and data is None for value, data in zip(node.inputs, operands, strict=True)):
+            return None
+        if node.op in MOVES or node.op == "ReduceProd":
+            result = _attempt(OPERATIONS[node.op], node.attributes, *operands)
+        elif rule := _size_rule(node):
+            result = _attempt(np.frompyfunc(lambda *pair: _or_none(rule, *pair), 2, 1), *operands)
+        else:
+            return None
+        return None if result is None else result.astype(object)
+
+    def _operand(self, node: Node, index: int) -> np.ndarray | None:
+        value = node.inputs[index]
+        is_data = node.op not in (*MOVES, "ReduceProd") or node.op == "Concat"
+        is_data = is_data or (index > 0 if node.op == "Where" else index == 0)
+        if is_data or not is_static(value and value.shape):
+            return self.sizes(value) if is_data or value is None else None
+        return self.get(value) if count(value.shape) <= MOST_SIZES else None
+
+
+def _size_rule(node: Node) -> Callable[[Any, Any], Any] | None:
+    def divide(top: Any, bottom: Any) -> Any:
+        quotient = ratio(top, bottom)
+        if is_float(node.output.dtype):
+            return quotient
+        is_exact = is_whole(quotient) and getattr(quotient, "factor", quotient).denominator == 1
+        return quotient if is_exact else None
+
+    def equal(left: Any, right: Any) -> bool | None:
+        if not isinstance(left, Size) and not isinstance(right, Size):
+            return None if left is None or right is None else left == right
+        return True if left == right else False if -1 in (left, right) else None
+
+    def add(left: Any, right: Any) -> Any:
+        return right - -left if isinstance(right, Size) else left - -right
+
+    rules = {"Mul": operator.mul, "Sub": operator.sub, "Add": add, "Div": divide, "Equal": equal}
+    return rules.get(node.op)  # type: ignore[return-value]
+
+
+def _or_none(function: Callable[..., Any], *operands: Any) -> Any:
+    """None where the operands do not fit the op: such a node is for the runtime to report."""
+    try:
+        with np.errstate(all="ignore"):
+            return function(*operands)
+    except (ValueError, TypeError, LookupError, ArithmeticError):
+        return None
+
+
+def _attempt(function: Callable[..., Any], *operands: Any) -> np.ndarray | None:
+    result = _or_none(function, *operands)
+    return None if result is None else np.asarray(result)
+
+
+def _is_plain(dtype: Any) -> bool:
+    return dtype is not None and (dtype.kind in "iub" or is_float(dtype))

@@ -1,0 +1,1 @@
+"""From nodes to a `Norm`, by what they compute and not by how they are arranged."""

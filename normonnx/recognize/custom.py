@@ -1,0 +1,56 @@
+"""Reading back the ops of the domain `normonnx`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from normonnx import ops
+from normonnx.graph.graph import Graph
+from normonnx.graph.nodes import Node
+from normonnx.norm import OVER_AXES, Norm, statistics_axes
+from normonnx.recognize.match import Match, NearMiss
+from normonnx.tensors import Operand, is_float
+
+_TYPES = {"epsilon": float, "alpha": float, "num_groups": int, "correction": int, "axes": list}
+
+
+def read_custom(graph: Graph, node: Node) -> Match | NearMiss:
+    op = ops.OPS.get(node.proto.op_type)
+    if op is None or graph.opsets.get(ops.DOMAIN) != ops.VERSION:
+        return NearMiss([node], "this release does not know the op")
+    given: dict[str, Any] = {name: node.attributes.get(name) for name in op.attributes}
+    is_complete = len(node.inputs) == 1 + len(op.parameters) and all(node.inputs)
+    is_complete = is_complete and 1 <= len(node.outputs) <= 1 + op.has_residual and bool(node.output)
+    if not is_complete or not all(isinstance(given[name], _TYPES[name]) for name in given):
+        return NearMiss([node], "its inputs or attributes do not follow the specification")
+    x, axes = node.inputs[0], given.get("axes", [])
+    needs_rank = op.kind not in OVER_AXES or any(axis >= 0 for axis in axes)
+    is_typed = is_float(x.dtype) and all(v.rank is not None for v in node.inputs[1 + op.has_residual :])
+    if not is_typed or (needs_rank and x.rank is None):
+        return NearMiss([node], "the rank or the type of an input is not known")
+    if x.rank is not None:
+        fits = all(-x.rank <= a < x.rank for a in axes) if op.kind in OVER_AXES else x.rank > 1
+        if not fits:
+            return NearMiss([node], "its input does not have the axes that it needs")
+        axes = [axis % x.rank for axis in axes]
+    if given.get("num_groups", 1) < 1 or (op.kind in OVER_AXES and not axes):
+        return NearMiss([node], "its attributes do not follow the specification")
+
+    parameters: dict[str, Operand] = {}
+    for name, value in zip(op.parameters, node.inputs[1:], strict=True):
+        constant = graph.constants.get(value)
+        parameters[name] = value if constant is None else constant.astype(np.float64)
+    norm = Norm(
+        op.kind,
+        tuple(sorted(axes)) or statistics_axes(op.kind, x.rank, op.channels_last),
+        parameters,
+        given.get("epsilon", 0.0),
+        given.get("num_groups", 1),
+        op.channels_last,
+        given.get("correction", 0),
+        op.activation,
+        given.get("alpha", 0.01),
+    )
+    return Match(norm, x, [node])

@@ -1,0 +1,74 @@
+"""What the recognizer finds. Nothing in here changes the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from normonnx.graph.nodes import Node, Value
+from normonnx.norm import Norm
+from normonnx.recognize.trace import Trace
+from normonnx.tensors import Operand, Tensor, evaluate, tensors_in
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """A norm in a graph."""
+
+    norm: Norm
+    #: The input: a value, or a Reshape of one that has the shape of the output.
+    x: Operand
+    #: The nodes that spell it, in order. The last one gives the output.
+    nodes: Sequence[Node]
+    #: The traces that found those nodes. Empty where they were read directly.
+    traces: Sequence[Trace] = ()
+    #: Why it must stay as it is.
+    obstacle: str | None = None
+    #: Weaknesses of the way that it is spelled.
+    warnings: tuple[str, ...] = ()
+    #: False if the stored statistics are merged into other constants.
+    has_true_statistics: bool = True
+    #: The node that adds the residual, if the norm has one.
+    residual: Node | None = field(default=None)
+
+    @property
+    def output(self) -> Value:
+        return self.nodes[-1].output
+
+    @property
+    def source(self) -> Tensor:
+        """The value that the input is, or is a view of."""
+        return next(tensors_in(self.x))
+
+    @property
+    def label(self) -> str:
+        return label_of(self.nodes)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensors that `evaluate` needs."""
+        operands = (self.x, *self.norm.parameters.values())
+        return list(dict.fromkeys(tensor for each in operands for tensor in tensors_in(each)))
+
+    def evaluate(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The float64 reference output, from the values of `inputs` by name."""
+        x = evaluate(self.x, values)
+        if "residual" in self.norm.parameters:
+            x = x.astype(self.output.dtype)
+        return self.norm.evaluate(x, values)
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    """Nodes that look like a norm but are none that we know, or that cannot be read."""
+
+    nodes: Sequence[Node]
+    reason: str
+
+
+def label_of(nodes: Sequence[Node]) -> str:
+    """The name of the most telling node: the norm op, or else the last."""
+    ops = (node for node in nodes if "Norm" in node.op or "::" in node.op)
+    return next(ops, nodes[-1]).label

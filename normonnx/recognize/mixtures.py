@@ -1,0 +1,138 @@
+"""The norms that mix stored statistics with the input's own: batch-instance and switchable."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from normonnx.choices import Kind
+from normonnx.norm import Norm, statistics_axes
+from normonnx.recognize import kinds
+from normonnx.recognize.algebra import (
+    INPUT,
+    UNIT,
+    ZERO,
+    Given,
+    Mean,
+    NoMeaning,
+    Polynomial,
+    Root,
+    X,
+    product,
+    variance,
+)
+from normonnx.recognize.layout import Pieces, sizes, union
+from normonnx.recognize.parameters import materialize, per_channel
+from normonnx.recognize.terms import Terms, bessel_factor
+
+_NEGLIGIBLE_WEIGHT = 1e-6
+
+
+def batch_instance(terms: Terms, norm: Norm, over: Pieces, is_centred: bool) -> tuple[Norm, bool]:
+    """`norm` is the instance half. Also returns whether mean and var are the module's own."""
+    norm = kinds.with_channels(replace(norm, kind=Kind.BATCH_INSTANCE), over, terms.layout)
+    norm = norm.biased(sizes(terms.layout))
+    instance_scale = norm.parameters.get("scale", np.ones(()))
+    if not is_centred or norm.correction or not isinstance(instance_scale, np.ndarray):
+        raise NoMeaning
+    # A slope that is no function of channel alone, such as 1, is a residual connection.
+    if not terms.slope.atoms:
+        raise NoMeaning
+
+    rests = {given: terms.bias + terms.slope * given for given in _givens(terms.bias)}
+    mean = next((g for g, rest in rests.items() if len(rest.terms) < len(terms.bias.terms)), None)
+    roots = [atom for atom in terms.slope.atoms if isinstance(atom, Root)]
+    radicand = roots[0].of if len(roots) == 1 else Polynomial.of(1 + norm.epsilon)
+    var = _vector(terms, radicand - norm.epsilon)
+    batch_scale = _vector(terms, terms.slope) * np.sqrt(var + norm.epsilon)
+    scale = batch_scale + instance_scale
+    if not (np.abs(scale) >= 1e-2 * np.abs(batch_scale)).all():
+        raise NoMeaning
+    parameters = {
+        "scale": scale,
+        "bias": _vector(terms, rests[mean] if mean else terms.bias),
+        "mean": _vector(terms, Polynomial.of(mean or 0)),
+        "var": var,
+        "gate": _divide(batch_scale, scale),
+    }
+    return replace(norm, parameters=parameters), mean is not None and len(roots) == 1
+
+
+def switchable(terms: Terms) -> Norm:
+    layout = terms.layout
+    if len(layout) < 2 or terms.slope:
+        raise NoMeaning
+    instance, layer = union(*layout[2:]), union(*layout[1:])
+    if not terms.centres or not terms.centres.keys() <= {instance, layer}:
+        raise NoMeaning("it mixes statistics that no norm does, or its epsilon is not a constant")
+    centres = dict(terms.centres)
+    mean_weights = [centres.pop(instance, 0.0), centres.pop(layer, 0.0)]
+    var_weights, correction = _variance_weights(terms.spread, instance, layer)
+
+    epsilon = terms.offset.terms.get(UNIT, 0.0)
+    scale = _vector(terms, terms.scale)
+    mean, mean_weight = _stored(terms, terms.shift * -1, terms.scale, 1 - sum(mean_weights))
+    var, var_weight = _stored(terms, terms.offset - epsilon, Polynomial.of(1), 1 - sum(var_weights))
+    if epsilon < 0 or min(var_weights) < 0 or (var * var_weight < 0).any():
+        raise NoMeaning
+    parameters = {
+        "scale": scale,
+        "bias": _vector(terms, terms.bias),
+        "mean": mean,
+        "var": var,
+        "mean_weights": np.array([*mean_weights, mean_weight]),
+        "var_weights": np.array([*var_weights, var_weight]),
+    }
+    axes = statistics_axes(Kind.SWITCHABLE, len(layout))
+    return Norm(Kind.SWITCHABLE, axes, parameters, epsilon, correction=correction)
+
+
+def _variance_weights(spread: Polynomial, instance: Pieces, layer: Pieces) -> tuple[list[float], int]:
+    parts = spread.by_input()
+    # With one channel the two sets are the same, and the instance weight stands for both.
+    layer_term = parts.get(product((Mean(X, 1, layer), 2)), ZERO) if layer != instance else ZERO
+    layer_weight = (layer_term * -1).number()
+    for correction, factor in enumerate((Polynomial.of(1), bessel_factor(instance))):
+        instance_var = variance(instance) * factor
+        layer_var = (instance_var + (INPUT.mean(instance) - INPUT.mean(layer)) ** 2).mean(layer)
+        instance_weight = parts.get(product((Mean(X, 2, instance), 1)), ZERO).multiple_of(factor)
+        if instance_weight is None or layer_weight is None:
+            continue
+        if spread.is_close(instance_var * instance_weight + layer_var * layer_weight):
+            return [instance_weight, layer_weight], correction
+    raise NoMeaning("what is under the square root is not a mix of variances")
+
+
+def _stored(terms: Terms, term: Polynomial, scale: Polynomial, rest: float) -> tuple[np.ndarray, float]:
+    """Split `term` = scale · weight · statistic. `rest` is the weight that a softmax leaves."""
+    for given in _givens(term):
+        weight = term.multiple_of(scale * given)
+        if weight is not None and weight != 1:
+            return _vector(terms, Polynomial.of(given)), weight
+        if weight is not None:
+            term, scale = Polynomial.of(given), Polynomial.of(1)
+            break
+    # Exporters multiply the weight into the statistic.
+    weight = rest if rest > _NEGLIGIBLE_WEIGHT else float(bool(term))
+    top, bottom = _vector(terms, term), _vector(terms, scale) * weight
+    if ((bottom == 0) & (top != 0)).any():
+        raise NoMeaning
+    return _divide(top, bottom), weight
+
+
+def _givens(polynomial: Polynomial) -> list[Given]:
+    givens = (atom for atom in polynomial.atoms if isinstance(atom, Given))
+    return sorted(givens, key=lambda given: given.value.name)
+
+
+def _vector(terms: Terms, coefficient: Polynomial) -> np.ndarray:
+    operand = materialize(coefficient, terms.layout, terms.constants)
+    operand = per_channel(operand, terms.layout, 1, per_sample=False)
+    if not isinstance(operand, np.ndarray):
+        raise NoMeaning("its parameters are not constant")
+    return operand
+
+
+def _divide(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return np.asarray(top / np.where(bottom == 0, np.inf, bottom))

@@ -1,0 +1,126 @@
+"""From the coefficients in a meaning to the scales and biases of a `Norm`."""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from normonnx.graph.constants import MOST_COMPUTED_ELEMENTS, Constants
+from normonnx.recognize import layout as layouts
+from normonnx.recognize.algebra import Given, NoMeaning, Polynomial, Root
+from normonnx.recognize.layout import Layout, Piece
+from normonnx.sizes import Dim, Shape, count, is_static, ratio
+from normonnx.tensors import Operand, calculate, expand, reshape, shape_of, transpose
+
+
+def materialize(coefficient: Polynomial, layout: Layout, constants: Constants) -> Operand:
+    """The coefficient as an operand with the rank of `layout`, which it broadcasts against."""
+    ones = np.ones((1,) * len(layout))
+    terms = []
+    for monomial, factor in coefficient.terms.items():
+        term: Operand = factor * ones
+        for atom, power in sorted(monomial, key=lambda item: _order(item[0])):
+            if isinstance(atom, Given):
+                operand = _placed(atom, layout, constants)
+            elif isinstance(atom, Root):
+                operand = calculate("Sqrt", materialize(atom.of, layout, constants))
+            else:
+                raise NoMeaning("its scale depends on a dynamic size")
+            for _ in range(abs(power)):
+                is_one = isinstance(term, np.ndarray) and term.size == 1 and term.item() == 1
+                op = "Mul" if power > 0 else "Div"
+                term = operand if is_one and power > 0 else _bounded(op, term, operand)
+        terms.append(term)
+    terms.sort(key=lambda each: not isinstance(each, np.ndarray))
+    result = reduce(partial(_bounded, "Add"), terms) if terms else 0 * ones
+    if isinstance(result, np.ndarray) and not np.isfinite(result).all():
+        raise NoMeaning("its parameters are not finite")
+    return result
+
+
+def spans(operand: Operand) -> set[int]:
+    return {axis for axis, dim in enumerate(shape_of(operand)) if dim != 1}
+
+
+def reshaped(operand: Operand, shape: Shape) -> Operand:
+    result = reshape(operand, shape)
+    if result is None:
+        raise NoMeaning
+    return result
+
+
+def spread(operand: Operand, axes: Any, layout: Layout) -> Operand:
+    """The operand repeated along those of `axes` that it does not span."""
+    own, full = shape_of(operand), layouts.sizes(layout)
+    shape: Any = tuple(full[a] if a in axes and dim == 1 else dim for a, dim in enumerate(own))
+    if shape != own and not (is_static(shape) and count(shape) <= MOST_COMPUTED_ELEMENTS):
+        raise NoMeaning
+    return expand(operand, shape)
+
+
+def per_channel(operand: Operand, layout: Layout, channel_axis: int, per_sample: bool) -> Operand:
+    """The operand as a scalar, as (C), or as (N, C)."""
+    if not spans(operand) <= ({0, channel_axis} if per_sample else {channel_axis}):
+        raise NoMeaning
+    if not spans(operand):
+        return reshaped(operand, ())
+    operand = spread(operand, [channel_axis], layout)
+    shape = shape_of(operand)
+    return reshaped(operand, (shape[0],) * (shape[0] != 1) + (shape[channel_axis],))
+
+
+def _bounded(op: str, left: Operand, right: Operand) -> Operand:
+    pairs = zip(shape_of(left), shape_of(right), strict=True)
+    elements = count(a if b == 1 else b for a, b in pairs)
+    if isinstance(elements, int) and elements > MOST_COMPUTED_ELEMENTS:
+        raise NoMeaning
+    return calculate(op, left, right)
+
+
+def _order(atom: Any) -> tuple[Any, ...]:
+    """Constants first, so that they are multiplied out. The rest makes the order repeatable."""
+    if isinstance(atom, Given):
+        return not atom.value.is_constant, atom.value.name
+    inner = sorted(map(_order, atom.of.atoms)) if isinstance(atom, Root) else []
+    return any(each[0] for each in inner), str(inner)
+
+
+def _placed(given: Given, layout: Layout, constants: Constants) -> Operand:
+    constant = constants.get(given.value)
+    operand: Operand = given.value if constant is None else constant.astype(np.float64)
+    own = [piece for axis in given.axes for piece in axis]
+    touched = [layouts.overlap(axis, own) for axis in layout]
+    if [axis for axis, is_on in zip(layout, touched, strict=True) if is_on] == list(given.axes):
+        sizes = iter(given.sizes)
+        return reshaped(operand, tuple(next(sizes) if is_on else 1 for is_on in touched))
+
+    # The parameter was applied in another view: cut both into common pieces, and rearrange.
+    target = [p for axis, is_on in zip(layout, touched, strict=True) if is_on for p in axis]
+    if not is_static([dim for piece in (*own, *target) for dim in (piece.size, piece.stride)]):
+        raise NoMeaning
+    own, target = _cut(own, target), _cut(target, own)
+    if not set(own) <= set(target) or layouts.size_of(target) > MOST_COMPUTED_ELEMENTS:  # type: ignore[operator]
+        raise NoMeaning
+    order = [own.index(piece) for piece in target if piece in own]
+    operand = transpose(reshaped(operand, tuple(piece.size for piece in own)), order)
+    operand = reshaped(operand, tuple(piece.size if piece in own else 1 for piece in target))
+    operand = expand(operand, tuple(piece.size for piece in target))  # type: ignore[misc]
+    shape: list[Dim] = [
+        size if is_on else 1 for size, is_on in zip(layouts.sizes(layout), touched, strict=True)
+    ]
+    return reshaped(operand, tuple(shape))
+
+
+def _cut(pieces: list[Piece], others: list[Piece]) -> list[Piece]:
+    """The pieces, cut wherever one of the others begins or ends."""
+    result = []
+    for piece in pieces:
+        edges: Any = {e for o in others if o.axis == piece.axis for e in (o.stride, o.end)}
+        for edge in sorted(edges, reverse=True):
+            if piece.stride < edge < piece.end and not piece.end % edge and not edge % piece.stride:
+                outer, piece = piece.split(ratio(piece.end, edge))
+                result.append(outer)
+        result.append(piece)
+    return result

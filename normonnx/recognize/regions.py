@@ -1,0 +1,138 @@
+"""Where in a trace each norm begins and ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from normonnx.choices import Kind
+from normonnx.graph.nodes import Node, Value, in_order
+from normonnx.norm import OVER_AXES
+from normonnx.recognize import layout as layouts
+from normonnx.recognize import rules
+from normonnx.recognize.algebra import INPUT, NoMeaning
+from normonnx.recognize.classify import classify, deviations
+from normonnx.recognize.match import Match, NearMiss
+from normonnx.recognize.trace import Trace, escaping
+from normonnx.tensors import FLOAT16, FLOAT64, HALF_TYPES, Operand, reshape
+
+NO_EPSILON = "it has no epsilon, so constant input gives NaN"
+HALF_STATISTICS = "its statistics are taken in {}"
+UNCENTRED = "its variance is E[x²] - E[x]², which loses digits when the mean is large"
+
+_KINDS_OF_OPS = {
+    "BatchNormalization": (Kind.BATCH,),
+    "GroupNormalization": (Kind.GROUP,),
+    "InstanceNormalization": (Kind.INSTANCE, Kind.GROUP),
+    "LayerNormalization": (Kind.LAYER,),
+}
+
+
+def matches_in(trace: Trace, split_branches: bool) -> Iterator[Match | NearMiss]:
+    """The longest norms that leave no intermediate result behind.
+
+    Where one normalized tensor goes on to several scales, `split_branches` makes each a norm.
+    """
+    found: dict[Value, Match] = {}
+    misses: dict[Value, str] = {}
+    for value, meaning in trace.meanings.items():
+        if deviations(meaning.polynomial):
+            try:
+                found[value] = _match(trace, value)
+            except NoMeaning as stop:
+                if stop.args:
+                    misses.setdefault(value, stop.args[0])
+    for group in _connected(list(found.values())):
+        yield from _longest(group, split_branches)
+    if not found:
+        for value, reason in misses.items():
+            yield NearMiss(trace.ancestors(value), reason)
+            return
+
+
+def _match(trace: Trace, output: Value) -> Match:
+    meaning, context = trace.meanings[output], trace.ancestors(output)
+    if layouts.size_of(layouts.flat(meaning.layout)) != layouts.size_of(
+        layouts.flat(trace.meanings[trace.root].layout)
+    ):
+        raise NoMeaning
+    # A cast to fewer bits and back is a rounding that someone may have wanted.
+    if any(_is_narrower(node.output.dtype, output.dtype) for node in context):
+        raise NoMeaning
+    x = _input(trace, output, context)
+    nodes = [node for node in context if not trace.is_view(node.output)]
+    preferred = [kind for node in nodes for kind in _KINDS_OF_OPS.get(node.op, ())]
+    classified = classify(meaning, trace.graph.constants, preferred)
+    norm = classified.norm
+    if not trace.knows_rank:
+        rank = len(meaning.layout)
+        widest = max(value.rank or 0 for node in nodes for value in filter(None, node.inputs))
+        if norm.kind not in OVER_AXES or norm.axes[0] == 0 or widest > rank - norm.axes[0]:
+            raise NoMeaning("the rank of its input is not known")
+        norm = replace(norm, axes=tuple(axis - rank for axis in norm.axes))
+
+    statistics = [node for node in nodes if node.op in rules.REDUCTIONS]
+    warnings = [NO_EPSILON] if norm.epsilon == 0 and norm.kind is not Kind.WEIGHT else []
+    types = [node.inputs[0].dtype for node in statistics]
+    types += [FLOAT16 for node in nodes if node.attributes.get("stash_type") == 10]
+    warnings += [HALF_STATISTICS.format(half) for half in HALF_TYPES if half in types]
+    reduced = (trace.meanings[node.inputs[0]].polynomial for node in statistics)
+    if norm.kind not in (Kind.RMS, Kind.WEIGHT) and INPUT**2 in reduced:
+        warnings.append(UNCENTRED)
+    is_wider = output.dtype != FLOAT64 and any(node.output.dtype == FLOAT64 for node in nodes)
+    obstacle = "its statistics are taken in float64" if is_wider else None
+    return Match(norm, x, nodes, [trace], obstacle, tuple(warnings), classified.has_true_statistics)
+
+
+def _input(trace: Trace, output: Value, context: Sequence[Node]) -> Operand:
+    """The earliest view of the root that is laid out and typed like the output."""
+    layout = trace.meanings[output].layout
+    candidates = [trace.root, *(node.output for node in context if trace.is_view(node.output))]
+    views = {v: trace.meanings[v].layout for v in candidates if v.dtype == output.dtype}
+    for view, view_layout in views.items():
+        if view_layout == layout:
+            return view
+    # Taking in a last view gains nothing, and it may be where the next norm begins.
+    if context[-1].op not in rules.VIEWS:
+        for view, view_layout in views.items():
+            is_same_order = layouts.flat(view_layout) == layouts.flat(layout)
+            if is_same_order and view.shape == layouts.sizes(view_layout):
+                if reshaped := reshape(view, layouts.sizes(layout)):
+                    return reshaped
+    raise NoMeaning
+
+
+def _connected(matches: list[Match]) -> list[list[Match]]:
+    """The matches, grouped by the nodes that they share."""
+    groups: list[tuple[set[Node], list[Match]]] = []
+    for match in matches:
+        nodes, members = set(match.nodes), [match]
+        for other in [group for group in groups if group[0] & nodes]:
+            groups.remove(other)
+            nodes, members = nodes | other[0], other[1] + members
+        groups.append((nodes, members))
+    return [members for _, members in groups]
+
+
+def _longest(matches: list[Match], split_branches: bool) -> list[Match]:
+    shortest = min(matches, key=lambda match: len(match.nodes))
+    while matches:
+        inner = {node for match in matches for node in match.nodes[:-1]}
+        ends = [match for match in matches if match.nodes[-1] not in inner]
+        nodes = {node for match in ends for node in match.nodes}
+        cuts = escaping(nodes, [match.output for match in ends])
+        if not cuts and len(ends) > 1 and not split_branches:
+            forks = [m for m in matches if all(m.nodes[-1] in end.nodes for end in ends)]
+            cuts = [in_order(fork.nodes[-1] for fork in forks)[-1].output] if forks else []
+        if not cuts:
+            return ends
+        cut = cuts[-1].producer
+        matches = [match for match in matches if cut not in match.nodes[:-1]]
+        if cuts[-1] is not cut.output:  # type: ignore[union-attr]
+            matches = [match for match in matches if cut is not match.nodes[-1]]
+    name = next(iter(escaping(shortest.nodes, [shortest.output])), shortest.output).name
+    return [replace(shortest, obstacle=f"something else reads its intermediate result {name!r}")]
+
+
+def _is_narrower(dtype: object, than: object) -> bool:
+    return dtype != than and dtype.itemsize <= than.itemsize  # type: ignore[attr-defined]

@@ -1,0 +1,307 @@
+"""One rule per op: from the meanings of its inputs to the meaning of its output."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from normonnx.graph.arithmetic import listed
+from normonnx.graph.nodes import Node
+from normonnx.recognize import layout as layouts
+from normonnx.recognize.algebra import Mean, NoMeaning, Polynomial, is_variance
+from normonnx.recognize.layout import Layout, Pieces
+from normonnx.recognize.trace import Meaning, Rule, Trace
+from normonnx.sizes import count, is_whole, ratio, resolve_reshape
+
+Operation = Callable[[Polynomial, Polynomial], Polynomial]
+#: The default of every norm op, as the float32 that a runtime takes it for.
+_DEFAULT_EPSILON = 9.999999747378752e-06
+
+
+def epsilon_of(node: Node) -> float:
+    epsilon = node.attributes.get("epsilon", _DEFAULT_EPSILON)
+    if not isinstance(epsilon, float) or not math.isfinite(epsilon):
+        raise NoMeaning("its epsilon is not a finite number")
+    return epsilon
+
+
+def is_training(node: Node) -> bool:
+    """Whether a BatchNormalization takes the batch's own statistics."""
+    if "training_mode" in node.attributes:
+        return bool(node.attributes["training_mode"])
+    return any(node.outputs[1:])
+
+
+def bounds(trace: Trace, node: Node) -> tuple[Meaning, float, float]:
+    """The input and the limits of a Relu, Clip or Max."""
+    if node.op == "Relu":
+        return trace.first(node), 0, math.inf
+    if node.op == "Max":
+        traced = [value for value in node.inputs if value in trace.meanings]
+        others = [value for value in node.inputs if value not in trace.meanings]
+        low = trace.graph.constants.scalar(others[0]) if len(others) == len(traced) == 1 else None
+        if low is None or len(others[0].shape) > len(trace.meanings[traced[0]].layout):
+            raise NoMeaning
+        return trace.meanings[traced[0]], low, math.inf
+    limits = [
+        trace.graph.constants.scalar(value) if value else node.attributes.get(name, default)
+        for value, name, default in ((node.input(1), "min", -math.inf), (node.input(2), "max", math.inf))
+    ]
+    if limits[0] is None or limits[1] is None:
+        raise NoMeaning
+    return trace.first(node), limits[0], limits[1] if limits[1] < 3e38 else math.inf
+
+
+def _combine(operation: Operation, left: Meaning, right: Meaning) -> Meaning:
+    layout = layouts.broadcast(left.layout, right.layout)
+    if layout is None:
+        raise NoMeaning("a statistic is broadcast across other axes than it was taken over")
+    return Meaning(operation(left.polynomial, right.polynomial), layout)
+
+
+def _binary(operation: Operation) -> Rule:
+    def rule(trace: Trace, node: Node) -> Meaning:
+        traced = next(trace.meanings[value] for value in node.inputs if value in trace.meanings)
+        others = [v for v in node.inputs if v not in trace.meanings and not v.is_constant]
+        if others and traced.polynomial.atoms == trace.meanings[trace.root].polynomial.atoms:
+            # A residual stream would be followed for as long as it goes on.
+            if operation in (operator.add, operator.sub):
+                raise NoMeaning
+        result, *rest = (trace.operand(value, traced.layout) for value in node.inputs)
+        for other in rest:
+            result = _combine(operation, result, other)
+        return result
+
+    return rule
+
+
+def elementwise(function: Callable[[Polynomial], Polynomial]) -> Rule:
+    def rule(trace: Trace, node: Node) -> Meaning:
+        polynomial, layout = trace.first(node)
+        return Meaning(function(polynomial), layout)
+
+    return rule
+
+
+def _pow(trace: Trace, node: Node) -> Meaning:
+    base = trace.first(node)
+    exponent = trace.operand(node.inputs[1], base.layout)
+    if (number := exponent.polynomial.number()) is None:
+        raise NoMeaning
+    return _combine(lambda value, _: value**number, base, exponent)
+
+
+def _clamp(trace: Trace, node: Node) -> Meaning:
+    meaning, low, high = bounds(trace, node)
+    if (low, high) == (0, math.inf) and is_variance(meaning.polynomial):
+        return meaning
+    if low > 0 and any(isinstance(atom, Mean) for atom in meaning.polynomial.atoms):
+        raise NoMeaning("its epsilon is a lower limit, and is not added")
+    raise NoMeaning
+
+
+def _pieces(meaning: Meaning, axes: Sequence[int]) -> Pieces:
+    return layouts.union(*(meaning.layout[axis] for axis in axes))
+
+
+def _reduction(function: Callable[[Polynomial, Pieces], Polynomial]) -> Rule:
+    def rule(trace: Trace, node: Node) -> Meaning:
+        meaning = trace.first(node)
+        rank, given = len(meaning.layout), trace.graph.constants.get(node.input(1))
+        if node.input(1) and given is None:
+            raise NoMeaning("its axes are not constant")
+        if node.op == "GlobalAveragePool":
+            named = list(range(2, rank))
+        else:
+            everything = [] if node.attributes.get("noop_with_empty_axes") else list(range(rank))
+            named = listed(node.attributes, "axes", given) or everything
+        axes, keeps = trace.axes(named, meaning), node.attributes.get("keepdims", 1)
+        if not axes or not (keeps or trace.knows_rank):
+            raise NoMeaning
+        layout = tuple(
+            () if axis in axes else pieces
+            for axis, pieces in enumerate(meaning.layout)
+            if keeps or axis not in axes
+        )
+        return Meaning(function(meaning.polynomial, _pieces(meaning, axes)), layout)
+
+    return rule
+
+
+def _sum(value: Polynomial, over: Pieces) -> Polynomial:
+    return value.mean(over) * layouts.size_of(over)
+
+
+def _view(trace: Trace, node: Node) -> Meaning:
+    meaning = trace.first(node)
+    if not trace.knows_rank:
+        raise NoMeaning("the rank of its input is not known")
+    layout = _rearranged(trace, node, meaning.layout)
+    if layout is None:
+        raise NoMeaning
+    return Meaning(meaning.polynomial, layout)
+
+
+def _rearranged(trace: Trace, node: Node, layout: Layout) -> Layout | None:
+    shape, attributes = layouts.sizes(layout), node.attributes
+    if node.op == "Transpose":
+        order = attributes.get("perm", range(len(layout))[::-1])
+        is_valid = sorted(order) == list(range(len(layout)))
+        return tuple(layout[axis] for axis in order) if is_valid else None
+    if node.op == "Flatten":
+        axis = attributes.get("axis", 1)
+        return layouts.reshaped(layout, (count(shape[:axis]), count(shape[axis:])))
+    if node.op in ("Squeeze", "Unsqueeze"):
+        axes = listed(attributes, "axes", trace.graph.constants.get(node.input(1)))
+        return _with_unit_axes(layout, axes, node.op == "Unsqueeze") if axes else None
+    target = trace.graph.constants.sizes(node.input(1))
+    if target is None or target.ndim != 1 or None in target.tolist():
+        return None
+    if node.op == "Expand":
+        return layouts.broadcast(layout, trace.align(tuple(target), layout))
+    dims = resolve_reshape(shape, target.tolist(), attributes.get("allowzero", 0))
+    # One size that is fixed here but not in the input can only be what the others leave over.
+    if None not in dims and 0 not in dims and count(dims) != count(shape):
+        for axis, dim in enumerate(dims):
+            whole = ratio(dim * count(shape), count(dims))
+            if isinstance(dim, int) and is_whole(whole) and whole in shape and whole != dim:
+                trace.implied[whole], dims[axis] = dim, whole
+                break
+    return layouts.reshaped(layout, dims)
+
+
+def _with_unit_axes(layout: Layout, axes: list[int], insert: bool) -> Layout | None:
+    rank = len(layout) + len(axes) * insert
+    chosen = {axis % rank for axis in axes if -rank <= axis < rank}
+    if len(chosen) != len(axes) or (not insert and any(layout[axis] for axis in chosen)):
+        return None
+    rest = iter(layout)
+    if insert:
+        return tuple(() if axis in chosen else next(rest) for axis in range(rank))
+    return tuple(pieces for axis, pieces in enumerate(layout) if axis not in chosen)
+
+
+def _standardized(meaning: Meaning, over: Pieces, epsilon: float, centre: bool = True) -> Meaning:
+    value = meaning.polynomial - meaning.polynomial.mean(over) if centre else meaning.polynomial
+    return Meaning(value * ((value**2).mean(over) + epsilon) ** -0.5, meaning.layout)
+
+
+def _affine(trace: Trace, node: Node, meaning: Meaning, beside: Layout, trailing: int) -> Meaning:
+    """Apply the scale and bias of a norm op, which are laid out against `beside`."""
+    for index, operation, neutral in ((1, operator.mul, 1), (2, operator.add, 0)):
+        value = node.input(index)
+        constant = trace.graph.constants.get(value)
+        if value and (constant is None or (constant != neutral).any()):
+            parameter = trace.operand(value, beside, trailing)
+            if layouts.broadcast(beside, parameter.layout) != beside:
+                raise NoMeaning
+            meaning = Meaning(operation(meaning.polynomial, parameter.polynomial), meaning.layout)
+    return meaning
+
+
+def _trailing_axes_norm(trace: Trace, node: Node) -> Meaning:
+    if node.uses_extra_outputs():
+        raise NoMeaning("its outputs of statistics are read")
+    meaning = trace.first(node)
+    (first,) = trace.axes([node.attributes.get("axis", -1)], meaning)
+    over = _pieces(meaning, range(first, len(meaning.layout)))
+    unit = _standardized(meaning, over, epsilon_of(node), node.op == "LayerNormalization")
+    return _affine(trace, node, unit, meaning.layout, 0)
+
+
+def _with_channels(trace: Trace, node: Node) -> tuple[Meaning, int]:
+    """The input, and the number of its spatial axes."""
+    meaning = trace.first(node)
+    trace.axes([1], meaning)
+    if node.uses_extra_outputs():
+        raise NoMeaning("it is in training mode, and its running statistics are read")
+    if any(value.rank != 1 for value in node.inputs[1:3]):
+        raise NoMeaning
+    return meaning, len(meaning.layout) - 2
+
+
+def _instance_norm(trace: Trace, node: Node) -> Meaning:
+    meaning, spatial = _with_channels(trace, node)
+    unit = _standardized(meaning, layouts.union(*meaning.layout[2:]), epsilon_of(node))
+    return _affine(trace, node, unit, meaning.layout, spatial)
+
+
+def _batch_norm(trace: Trace, node: Node) -> Meaning:
+    meaning, spatial = _with_channels(trace, node)
+    if is_training(node):
+        over = layouts.union(meaning.layout[0], *meaning.layout[2:])
+        unit = _standardized(meaning, over, epsilon_of(node))
+    else:
+        mean, var = (trace.operand(value, meaning.layout, spatial) for value in node.inputs[3:])
+        inverse = Meaning((var.polynomial + epsilon_of(node)) ** -0.5, var.layout)
+        unit = _combine(operator.mul, _combine(operator.sub, meaning, mean), inverse)
+    return _affine(trace, node, unit, meaning.layout, spatial)
+
+
+def _group_norm(trace: Trace, node: Node) -> Meaning:
+    meaning, spatial = _with_channels(trace, node)
+    samples, channels, *positions = meaning.layout
+    groups: Any = node.attributes["num_groups"]
+    split = groups > 0 and layouts.reshaped(
+        (channels,), (groups, ratio(layouts.size_of(channels), groups))
+    )
+    if not split:
+        raise NoMeaning("its groups do not divide the channels")
+    unit = _standardized(meaning, layouts.union(split[1], *positions), epsilon_of(node))
+    # Before opset 21 there is one scale and one bias per group.
+    beside = meaning.layout if trace.graph.opset >= 21 else (samples, split[0], *positions)
+    return _affine(trace, node, unit, beside, spatial)
+
+
+def _refuse(reason: str) -> Rule:
+    def rule(trace: Trace, node: Node) -> Meaning:
+        raise NoMeaning(reason)
+
+    return rule
+
+
+ARITHMETIC: dict[str, Rule] = {
+    "Add": _binary(operator.add),
+    "Sum": _binary(operator.add),
+    "Sub": _binary(operator.sub),
+    "Mul": _binary(operator.mul),
+    "Div": _binary(lambda top, bottom: top * bottom**-1),
+    "Pow": _pow,
+    "Neg": elementwise(lambda value: value * -1),
+    "Identity": elementwise(lambda value: value),
+}
+
+CASTS = dict.fromkeys(("Cast", "CastLike"), ARITHMETIC["Identity"])
+VIEWS = dict.fromkeys(("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"), _view)
+
+SUMS: dict[str, Rule] = {
+    "ReduceSum": _reduction(_sum),
+    "ReduceSumSquare": _reduction(lambda value, over: _sum(value**2, over)),
+    "ReduceL2": _reduction(lambda value, over: _sum(value**2, over) ** 0.5),
+}
+REDUCTIONS = SUMS | dict.fromkeys(("ReduceMean", "GlobalAveragePool"), _reduction(Polynomial.mean))
+
+NORM_OPS: dict[str, Rule] = {
+    "BatchNormalization": _batch_norm,
+    "GroupNormalization": _group_norm,
+    "InstanceNormalization": _instance_norm,
+    "LayerNormalization": _trailing_axes_norm,
+    "RMSNormalization": _trailing_axes_norm,
+    "SimplifiedLayerNormalization": _trailing_axes_norm,
+    "MeanVarianceNormalization": _refuse("its epsilon is outside the square root"),
+}
+
+NORM_RULES: dict[str, Rule] = {
+    **ARITHMETIC,
+    **CASTS,
+    **VIEWS,
+    **REDUCTIONS,
+    **NORM_OPS,
+    **dict.fromkeys(("Relu", "Clip", "Max"), _clamp),
+    "Expand": _view,
+    "Sqrt": elementwise(lambda value: value**0.5),
+    "Reciprocal": elementwise(lambda value: value**-1),
+    "Abs": elementwise(lambda value: value if is_variance(value) else (value**2) ** 0.5),
+}

@@ -1,0 +1,130 @@
+"""Dimensions that are not known until run time, with just enough algebra to follow a Reshape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, TypeVar
+
+Base = TypeVar("Base", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """A size less a constant, such as the n - 1 of an unbiased variance."""
+
+    size: Size
+    by: int
+
+
+@dataclass(frozen=True)
+class Size:
+    """A rational factor times a product of powers of symbols."""
+
+    factor: Fraction
+    powers: frozenset[tuple[str | Reduced, int]]
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, Size):
+            powers = multiply_powers(self.powers, other.powers)
+            return _simplest(self.factor * other.factor, powers)
+        return _simplest(self.factor * Fraction(other), self.powers)
+
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Any) -> Any:
+        if isinstance(other, Size) or other != int(other):
+            return NotImplemented
+        return symbol(Reduced(self, int(other))) if other else self
+
+    def __str__(self) -> str:
+        (term, power), *others = self.powers
+        is_plain = isinstance(term, str) and power == 1 and not others and self.factor == 1
+        return str(term) if is_plain and not str(term).startswith("?") else "?"
+
+
+Dim = int | Size
+Shape = tuple[Dim, ...]
+
+
+def symbol(name: str | Reduced) -> Size:
+    return Size(Fraction(1), frozenset({(name, 1)}))
+
+
+def multiply_powers(
+    left: Iterable[tuple[Base, int]], right: Iterable[tuple[Base, int]]
+) -> frozenset[tuple[Base, int]]:
+    powers = dict(left)
+    for base, power in right:
+        powers[base] = powers.get(base, 0) + power
+    return frozenset(item for item in powers.items() if item[1])
+
+
+def ratio(top: Any, bottom: Any) -> Any:
+    """The exact quotient: an int where it is one, or else a Fraction or a Size."""
+    if isinstance(bottom, Size):
+        return Size(1 / bottom.factor, frozenset((b, -p) for b, p in bottom.powers)) * top
+    if isinstance(top, Size):
+        return top * (1 / Fraction(bottom))
+    return _simplest(Fraction(top) / Fraction(bottom), frozenset())
+
+
+def is_whole(value: Any) -> bool:
+    """Whether this can be a dimension. A symbol is taken to be divisible by what divides it."""
+    if isinstance(value, Size):
+        return all(power > 0 for _, power in value.powers)
+    return isinstance(value, int)
+
+
+def is_static(shape: Sequence[Dim] | None) -> bool:
+    return shape is not None and all(isinstance(dim, int) for dim in shape)
+
+
+def count(dims: Iterable[Dim]) -> Any:
+    return math.prod(dims)  # type: ignore[arg-type]
+
+
+def symbols(value: Any) -> set[str]:
+    if not isinstance(value, Size):
+        return set()
+    return {s for b, _ in value.powers for s in ({b} if isinstance(b, str) else symbols(b.size))}
+
+
+def substitute(value: Any, numbers: Mapping[str, int]) -> Any:
+    if not isinstance(value, Size):
+        return value
+    result = value.factor
+    for base, power in value.powers:
+        number = numbers[base] if isinstance(base, str) else substitute(base.size, numbers) - base.by
+        result *= Fraction(number) ** power
+    return _simplest(result, frozenset())
+
+
+def resolve_reshape(shape: Shape | None, target: Sequence[Any], allow_zero: bool) -> list[Any]:
+    """The dimensions that Reshape gives, None for those that cannot be told."""
+    dims = list(target)
+    for axis, dim in enumerate(dims):
+        if dim == 0 and not allow_zero:
+            dims[axis] = shape[axis] if shape is not None and axis < len(shape) else None
+    if -1 in dims:
+        others = [dim for dim in dims if dim != -1]
+        known = shape is not None and None not in others and 0 not in others
+        dims[dims.index(-1)] = ratio(count(shape or ()), count(others)) if known else None
+    return [dim if is_whole(dim) and (isinstance(dim, Size) or dim >= 0) else None for dim in dims]
+
+
+def reshape_target(shape: Shape, wanted: Shape) -> list[int] | None:
+    """A constant that makes Reshape give `wanted`, if there is one."""
+    target = [
+        dim if isinstance(dim, int) else 0 if shape[axis : axis + 1] == (dim,) else -1
+        for axis, dim in enumerate(wanted)
+    ]
+    return target if target.count(-1) <= 1 and 0 not in wanted else None
+
+
+def _simplest(factor: Fraction, powers: frozenset[tuple[str | Reduced, int]]) -> Any:
+    if powers and factor:
+        return Size(factor, powers)
+    return factor.numerator if factor.denominator == 1 else factor
