@@ -1,0 +1,18 @@
+set(NORMONNX_CUDA_ARCHITECTURES "75-real;80-real;86-real;89-real;90"
+  CACHE STRING "As CMAKE_CUDA_ARCHITECTURES. Later devices compile the PTX of the last.")
+option(NORMONNX_CUDA_STRICT "Fail on register spills, local memory and warnings" OFF)
+
+add_library(cuda_kernels OBJECT backend.cu plan.cpp)
+set_target_properties(cuda_kernels PROPERTIES
+  CUDA_ARCHITECTURES "${NORMONNX_CUDA_ARCHITECTURES}"
+  CUDA_STANDARD 17
+  CUDA_VISIBILITY_PRESET hidden)
+if(NORMONNX_CUDA_STRICT)
+  target_compile_options(cuda_kernels PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error>")
+endif()
+
+# The static runtime opens the driver at its first call, so the library loads where there is none.
+find_package(CUDAToolkit REQUIRED)
+target_sources(normonnx_ops PRIVATE $<TARGET_OBJECTS:cuda_kernels>)
+target_link_libraries(normonnx_ops PRIVATE CUDA::cudart_static)

@@ -1,0 +1,113 @@
+// Launches the kernels. Nothing here allocates or waits, so a call can be captured in a CUDA graph.
+#include <climits>
+#include <stdexcept>
+#include <string>
+
+#include "common/backend.h"
+#include "cuda/columns.h"
+#include "cuda/partials.h"
+#include "cuda/segments.h"
+
+namespace normonnx::cuda {
+namespace {
+
+using Kernel = void (*)(Arguments);
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int cluster_blocks;
+  size_t shared_bytes;
+};
+
+void check(cudaError_t error) {
+  if (error != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
+}
+
+Device query_device(int ordinal) {
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, name, ordinal));
+    return value;
+  };
+  // A new device may be running code that was built for an older one, without clusters.
+  cudaFuncAttributes code{};
+  check(cudaFuncGetAttributes(&code, reinterpret_cast<const void*>(combine_kernel)));
+  return {attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlock),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          code.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch)};
+}
+
+const Device& current_device() {
+  thread_local int known_ordinal = -1;
+  thread_local Device device;
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal));
+  if (ordinal != known_ordinal) {
+    device = query_device(ordinal);
+    known_ordinal = ordinal;
+  }
+  return device;
+}
+
+void launch(Kernel kernel, const Grid& grid, const Arguments& arguments, const Device& device,
+            void* stream) {
+  if (grid.blocks > INT_MAX) throw std::runtime_error("X needs more blocks than a grid can have");
+  if (grid.shared_bytes > static_cast<size_t>(device.default_shared_bytes)) {
+    // Always the maximum, so that concurrent calls cannot lower each other's limit.
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                               cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               device.max_shared_bytes));
+  }
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = &cluster;
+  config.numAttrs = grid.cluster_blocks > 1 ? 1 : 0;
+  check(cudaLaunchKernelEx(&config, kernel, arguments));
+}
+
+template <class T>
+Kernel kernel_of_type(Loop loop, int width) {
+  constexpr int kWidth = kVectorBytes / sizeof(T);
+  if (loop == Loop::Columns) return width > 1 ? columns_kernel<T, kWidth> : columns_kernel<T, 1>;
+  return width > 1 ? segments_kernel<T, kWidth> : segments_kernel<T, 1>;
+}
+
+Kernel choose_kernel(const Problem& p, int width) {
+  if (p.dtype == DType::Float16) return kernel_of_type<Float16>(p.loop, width);
+  if (p.dtype == DType::BFloat16) return kernel_of_type<BFloat16>(p.loop, width);
+  return kernel_of_type<float>(p.loop, width);
+}
+
+size_t scratch_bytes(const Problem& p) { return plan_launch(p, current_device()).scratch_bytes; }
+
+void run(const Problem& p, const Resources& resources) {
+  const Device& device = current_device();
+  const Plan plan = plan_launch(p, device);
+  const Scratch scratch = Scratch::in(resources.scratch, plan.combine.cells);
+  const auto run_pass = [&](Pass pass, Kernel kernel, const Grid& grid) {
+    launch(kernel, grid, {p, plan, pass, scratch}, device, resources.stream);
+  };
+  const Kernel kernel = choose_kernel(p, plan.width);
+  const Grid grid{plan.blocks, plan.threads, plan.cluster_blocks, plan.shared_bytes};
+  if (plan.strategy == Strategy::Split) {
+    run_pass(Pass::Measure, kernel, grid);
+    run_pass(Pass::Combine, combine_kernel,
+             {plan.combine.blocks, kCombineThreads, 1, sizeof(CombineWorkspace)});
+  }
+  run_pass(plan.strategy == Strategy::Fused ? Pass::Fused : Pass::Apply, kernel, grid);
+}
+
+}  // namespace
+}  // namespace normonnx::cuda
+
+const normonnx::Backend& normonnx::cuda_backend() {
+  static const Backend backend{cuda::kProvider, Memory::Device, cuda::scratch_bytes, cuda::run};
+  return backend;
+}

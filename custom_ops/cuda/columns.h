@@ -1,0 +1,147 @@
+// The columns loop: statistics down the rows of a tile whose columns are contiguous.
+#pragma once
+
+#include "cuda/activation.h"
+#include "cuda/statistics.h"
+#include "cuda/strand.h"
+
+namespace normonnx::cuda {
+
+// A block's tile. Threads stand in lines of Plan::lanes, and the lines take the rows in turn.
+template <class T, int kWidth>
+class ColumnTile {
+ public:
+  using Values = Floats<kWidth>;
+
+  NORMONNX_DEVICE explicit ColumnTile(const Arguments& a) : a_(a), p_(a.problem), plan_(a.plan) {
+    // Each is at most the number of blocks.
+    const unsigned tiles = plan_.pieces, chunks = plan_.chunks, work = work_index(a);
+    outer_ = work / tiles / chunks;
+    chunk_ = work / tiles % chunks;
+    rows_ = chunk_length(plan_, chunk_);
+    line_width_ = plan_.lanes * kWidth;
+    first_column_ = int64_t{work % tiles} * line_width_;
+    const int64_t rest = p_.inner - first_column_;
+    width_ = static_cast<int>(rest < line_width_ ? rest : line_width_);
+    lines_ = block_threads() / plan_.lanes;
+    line_ = thread_index() / plan_.lanes;
+    lane_ = thread_index() % plan_.lanes;
+  }
+
+  NORMONNX_DEVICE void run() const {
+    const int64_t row_packs = p_.inner / kWidth;
+    const int64_t row = outer_ * p_.middle + first_row() + line_;
+    const Strand<T, kWidth> strand(a_, row * row_packs + first_column_ / kWidth + lane_,
+                                   lines_ * row_packs,
+                                   has_pack() ? (rows_ - line_ + lines_ - 1) / lines_ : 0);
+    strand.load();
+    if (a_.pass != Pass::Apply) measure(strand);
+    if (a_.pass == Pass::Measure) return;
+    find_affines();
+    if (has_pack()) store(strand);
+  }
+
+ private:
+  NORMONNX_DEVICE bool has_pack() const { return line_ < lines_ && lane_ * kWidth < width_; }
+  NORMONNX_DEVICE int64_t first_row() const { return chunk_ * plan_.chunk_length; }
+  NORMONNX_DEVICE int64_t cell(int c) const { return outer_ * p_.inner + first_column_ + c; }
+
+  // A pack per thread, which makes a table of `lines_` by `line_width_` floats.
+  NORMONNX_DEVICE Values* sums() const { return reinterpret_cast<Values*>(shared_memory()); }
+  NORMONNX_DEVICE Values* squares() const { return sums() + block_threads(); }
+
+  NORMONNX_DEVICE Column& column(int c) const {
+    unsigned char* columns = shared_memory() + column_sums_bytes(block_threads(), kWidth);
+    return reinterpret_cast<Column*>(columns)[c];
+  }
+
+  NORMONNX_DEVICE const Column& pack_column(int i) const { return column(lane_ * kWidth + i); }
+
+  // A column has the same thread at every call.
+  template <class Visit>
+  NORMONNX_DEVICE void for_own_columns(Visit visit) const {
+    NORMONNX_NO_UNROLL
+    for (int c = thread_index(); c < width_; c += block_threads()) visit(c);
+  }
+
+  NORMONNX_DEVICE float sum_lines(const Values* table, int c) const {
+    float sum = 0;
+    for (int line = 0; line < lines_; ++line) {
+      sum += reinterpret_cast<const float*>(table)[line * line_width_ + c];
+    }
+    return sum;
+  }
+
+  // Two passes over the staged rows. The second also corrects the rounding of the first.
+  NORMONNX_DEVICE void measure(const Strand<T, kWidth>& strand) const {
+    Values pivots{};
+    if (p_.is_centred()) {
+      sums()[thread_index()] = strand.sums();
+      sync_block();  // The sums are written.
+      for_own_columns([&](int c) { column(c).statistics.origin = sum_lines(sums(), c) / rows_; });
+      sync_block();  // The pivots are written, and the sums are free.
+      pivots = make_pack<float, kWidth>([&](int i) { return pack_column(i).statistics.origin; });
+    }
+    const auto spreads = strand.spreads(pivots);
+    sums()[thread_index()] = spreads.sums;
+    squares()[thread_index()] = spreads.squares;
+    sync_block();  // The spreads are written.
+    for_own_columns([&](int c) {
+      const Spread spread{sum_lines(sums(), c), sum_lines(squares(), c)};
+      Statistics& own = column(c).statistics;
+      own = statistics_of(p_, p_.is_centred() ? own.origin : 0, rows_, spread);
+      if (a_.pass == Pass::Measure) a_.scratch.partials[cell(c) * plan_.chunks + chunk_] = own;
+    });
+  }
+
+  NORMONNX_DEVICE Affine<float> unit(int c) const {
+    if (a_.pass == Pass::Apply) return a_.scratch.units[cell(c)];
+    const int size = static_cast<int>(p_.group_size), first = c / size * size;
+    const auto member = [&](int64_t i) { return column(first + i).statistics; };
+    return unit_of(p_, first_column_ + c, merge_parts(size, member));
+  }
+
+  NORMONNX_DEVICE void find_affines() const {
+    if (a_.pass == Pass::Fused && p_.group_size > 1) sync_block();  // The statistics are written.
+    for_own_columns([&](int c) {
+      const Affine<float> map = unit(c);
+      const int64_t channel = first_column_ + c;
+      column(c).affine = p_.norm != Norm::Group ? map
+                                                : with_parameters(map, p_.scale.at(outer_, channel),
+                                                                  p_.bias.at(outer_, channel));
+    });
+    sync_block();  // The affines are written.
+  }
+
+  NORMONNX_DEVICE void store(const Strand<T, kWidth>& strand) const {
+    Affine<float> maps[kWidth];
+    NORMONNX_UNROLL
+    for (int i = 0; i < kWidth; ++i) maps[i] = pack_column(i).affine;
+    // Group's parameters go by column, and are in the affines. The others' go by row.
+    const bool by_row = p_.norm != Norm::Group;
+    const Slice scales = by_row ? Slice(p_.scale, outer_, first_row(), 1) : Slice(1);
+    const Slice biases = by_row ? Slice(p_.bias, outer_, first_row(), 0) : Slice(0);
+    with_activation<kWidth>(p_, [&](auto activate) {
+      strand.store([&](int k, const Values& x) {
+        const float scale = scales.at(line_ + k * lines_), bias = biases.at(line_ + k * lines_);
+        return activate(make_pack<float, kWidth>(
+            [&](int i) { return apply(maps[i], x[i]) * scale + bias; }));
+      });
+    });
+  }
+
+  const Arguments& a_;
+  const Problem& p_;
+  const Plan& plan_;
+  int64_t outer_, chunk_, first_column_;
+  int rows_, width_;  // The last chunk and the last tile may be smaller than the plan's.
+  int line_width_, lines_, line_, lane_;
+};
+
+template <class T, int kWidth>
+NORMONNX_KERNEL(kMaxColumnThreads, 3)
+void columns_kernel(const Arguments a) {
+  ColumnTile<T, kWidth>(a).run();
+}
+
+}  // namespace normonnx::cuda

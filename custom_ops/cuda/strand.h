@@ -1,0 +1,126 @@
+// One thread's share of X: evenly spaced packs, held in shared memory from their one read until
+// their write. No other thread touches them, so they need no barrier.
+//
+// Registers would do for short rows, but only with a kernel per row length. This way the count is
+// a run-time value, and every load of a block is in flight at once.
+#pragma once
+
+#include "cuda/arguments.h"
+#include "cuda/pack.h"
+
+namespace normonnx::cuda {
+
+template <class T, int kWidth>
+class Strand {
+ public:
+  using Packed = Pack<T, kWidth>;
+  using Values = Floats<kWidth>;
+
+  struct Spreads {
+    Values sums;
+    Values squares;
+  };
+
+  // `first` and `step` count packs from the start of X.
+  NORMONNX_DEVICE Strand(const Arguments& a, int64_t first, int64_t step, int count)
+      : p_(a.problem),
+        staged_(reinterpret_cast<Packed*>(shared_memory() + a.plan.workspace_bytes) +
+                thread_index()),
+        first_(first),
+        step_(step),
+        count_(count) {}
+
+  NORMONNX_DEVICE void load() const {
+    start_load();
+    await_copies();
+  }
+
+  // Holds X + residual, rounded to T, and also stores it at `sum` unless that is null.
+  NORMONNX_DEVICE void load_with_residual(void* sum) const {
+    start_load();
+    read_in_batches(p_.residual, [&](int k, const Packed& pack) {
+      await_copies();
+      const Values x = values(k), residual = convert<float>(pack);
+      const Packed added = make_pack<T, kWidth>([&](int i) { return x[i] + residual[i]; });
+      staged(k) = added;
+      if (sum) static_cast<Packed*>(sum)[offset(k)] = added;
+    });
+  }
+
+  NORMONNX_DEVICE Values sums() const {
+    Values sums{};
+    NORMONNX_NO_UNROLL
+    for (int k = 0; k < count_; ++k) {
+      const Values x = values(k);
+      NORMONNX_UNROLL
+      for (int i = 0; i < kWidth; ++i) sums[i] += x[i];
+    }
+    return sums;
+  }
+
+  NORMONNX_DEVICE Spreads spreads(const Values& pivots) const {
+    Spreads spreads{};
+    NORMONNX_NO_UNROLL
+    for (int k = 0; k < count_; ++k) {
+      const Values x = values(k);
+      NORMONNX_UNROLL
+      for (int i = 0; i < kWidth; ++i) {
+        const float distance = x[i] - pivots[i];
+        spreads.sums[i] += distance;
+        spreads.squares[i] += distance * distance;
+      }
+    }
+    return spreads;
+  }
+
+  // Stores map(k, values of pack k) to Y.
+  template <class Map>
+  NORMONNX_DEVICE void store(Map map) const {
+    Packed* y = static_cast<Packed*>(p_.y);
+    NORMONNX_NO_UNROLL
+    for (int k = 0; k < count_; ++k) y[offset(k)] = convert<T>(map(k, values(k)));
+  }
+
+ private:
+  static constexpr int kBatch = kWidth > 1 ? 4 : 8;
+
+  NORMONNX_DEVICE int64_t offset(int k) const { return first_ + k * step_; }
+  // Neighbouring threads hold neighbouring packs, so that no two meet in a bank.
+  NORMONNX_DEVICE Packed& staged(int k) const { return staged_[k * block_threads()]; }
+  NORMONNX_DEVICE Values values(int k) const { return convert<float>(staged(k)); }
+
+  NORMONNX_DEVICE void start_load() const {
+    if constexpr (kHasAsyncCopy && kWidth > 1) {
+      const auto* x = static_cast<const Packed*>(p_.x);
+      NORMONNX_NO_UNROLL
+      for (int k = 0; k < count_; ++k) copy_async(&staged(k), x + offset(k));
+    } else {
+      read_in_batches(p_.x, [&](int k, const Packed& pack) { staged(k) = pack; });
+    }
+  }
+
+  // Starts several loads before it uses the first, so that their latencies overlap.
+  template <class Use>
+  NORMONNX_DEVICE void read_in_batches(const void* tensor, Use use) const {
+    NORMONNX_NO_UNROLL
+    for (int k = 0; k < count_; k += kBatch) {
+      Packed batch[kBatch] = {};
+      NORMONNX_UNROLL
+      for (int b = 0; b < kBatch; ++b) {
+        if (k + b < count_) batch[b] = static_cast<const Packed*>(tensor)[offset(k + b)];
+      }
+      NORMONNX_UNROLL
+      for (int b = 0; b < kBatch; ++b) {
+        if (k + b < count_) use(k + b, batch[b]);
+      }
+    }
+  }
+
+  const Problem& p_;
+  Packed* const staged_;
+  const int64_t first_;
+  const int64_t step_;
+  const int count_;
+};
+
+}  // namespace normonnx::cuda

@@ -1,0 +1,2 @@
+// The very source that nvcc compiles.
+#include "cuda/backend.cu"

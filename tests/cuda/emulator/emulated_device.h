@@ -1,0 +1,67 @@
+// The host's stand-in for custom_ops/cuda/device.h.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "emulated_runtime.h"
+#include "scheduler.h"
+
+#define NORMONNX_DEVICE inline
+#define NORMONNX_KERNEL(threads, blocks_per_sm)
+#define NORMONNX_UNROLL
+#define NORMONNX_NO_UNROLL
+
+namespace normonnx::cuda {
+
+// So that an ORT without CUDA runs these kernels, through their own binding.
+constexpr const char* kProvider = "CPUExecutionProvider";
+
+using Float16 = _Float16;
+
+class BFloat16 {
+ public:
+  BFloat16() = default;
+
+  explicit BFloat16(float value) {
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    const uint32_t to_nearest_even = 0x7FFF + (bits >> 16 & 1);
+    bits_ = std::isnan(value) ? 0x7FFF : (bits + to_nearest_even) >> 16;
+  }
+
+  explicit operator float() const {
+    const uint32_t bits = uint32_t{bits_} << 16;
+    float value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
+  }
+
+ private:
+  uint16_t bits_;
+};
+
+inline int thread_index() { return emulator::thread_index(); }
+inline int block_index() { return emulator::block_index(); }
+inline int block_threads() { return emulator::block_threads(); }
+inline void sync_block() { emulator::wait(emulator::Stop::kBlockBarrier); }
+inline void sync_cluster() { emulator::wait(emulator::Stop::kClusterBarrier); }
+inline float shuffle_xor(float value, int mask) { return emulator::shuffle_xor(value, mask); }
+inline unsigned char* shared_memory() { return emulator::shared_memory(emulator::cluster_rank()); }
+
+template <class T>
+T* in_cluster_block(T* shared, int rank) {
+  const auto offset = reinterpret_cast<unsigned char*>(shared) - shared_memory();
+  return reinterpret_cast<T*>(emulator::shared_memory(rank) + offset);
+}
+
+constexpr bool kHasAsyncCopy = true;
+using emulator::await_copies;
+using emulator::copy_async;
+
+inline float fast_exp2(float x) { return std::exp2(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float sin_pi(float x) { return static_cast<float>(std::sin(M_PI * x)); }
+
+}  // namespace normonnx::cuda

@@ -1,0 +1,43 @@
+// Runs a grid on the host, one fiber per thread, in a fixed order.
+//
+// Each warp runs as far ahead of the others as barriers let it, and so does each block of a
+// cluster. Between the two directions, every warp is both earlier and later than every other, so a
+// missing barrier makes some thread read shared memory too early or too late.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace emulator {
+
+enum class Stop { kShuffle, kBlockBarrier, kClusterBarrier, kExit };
+
+struct Grid {
+  unsigned blocks;
+  unsigned cluster_blocks;
+  unsigned block_threads;
+  size_t shared_bytes;
+};
+
+struct Schedule {
+  bool backwards;
+  // If not 0, only this many clusters at the end of the grid run: enough to try huge offsets.
+  unsigned last_clusters;
+};
+
+// One grid at a time.
+void run_grid(const Grid& grid, const Schedule& schedule, const std::function<void()>& kernel);
+
+// For the running thread.
+unsigned thread_index();
+unsigned block_index();
+unsigned block_threads();
+unsigned cluster_rank();
+unsigned char* shared_memory(unsigned cluster_rank);
+void wait(Stop stop);
+float shuffle_xor(float value, unsigned lane_mask);
+// The 16 bytes arrive as late as they may: at await_copies.
+void copy_async(void* shared, const void* global);
+void await_copies();
+
+}  // namespace emulator
