@@ -1,0 +1,64 @@
+"""Times the workloads, prints tables, and writes JSON and the chart."""
+
+from __future__ import annotations
+
+import json
+import platform
+import re
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from benchmarks.kernels import report
+from benchmarks.kernels.contenders import Contest, keep_freed_memory
+from benchmarks.kernels.workloads import SETS, Workload
+from normonnx.runtime.library import instruction_set
+from normonnx.timing import time_interleaved
+
+
+def measure(workload: Workload, threads: int, seconds: float, compiled: bool) -> report.Result:
+    contest = Contest(workload, threads)
+    timings = time_interleaved(contest.calls(compiled), seconds)
+    return report.Result(str(workload), timings, contest.spellings)
+
+
+def machine() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{found[1] if found else platform.machine()}, {instruction_set()}"
+
+
+def main(
+    sets: Annotated[str, typer.Option(help="Sets of workloads.")] = ",".join(SETS),
+    threads: Annotated[str, typer.Option(help="Thread counts.")] = "1,2",
+    seconds: Annotated[float, typer.Option(help="Per contender and workload.")] = 0.2,
+    torch_compile: Annotated[bool, typer.Option(help="Add its column to the main set.")] = True,
+    output: Annotated[Path, typer.Option(help="For the JSON.")] = Path("build/kernels.json"),
+    chart: Annotated[Path | None, typer.Option(help="For a chart of the main set.")] = None,
+) -> None:
+    chosen = sets.split(",")
+    if not set(chosen) <= SETS.keys() or (chart and "main" not in chosen):
+        raise typer.BadParameter(f"choose from {', '.join(SETS)}; a chart needs main")
+    keep_freed_memory()
+    console = Console(width=160)
+    results: dict[str, dict[int, list[report.Result]]] = {name: {} for name in chosen}
+    for name in chosen:
+        compiled = torch_compile and name == "main"
+        for count in map(int, threads.split(",")):
+            found = results[name][count] = [
+                measure(w, count, seconds, compiled) for w in SETS[name]
+            ]
+            console.print(f"Set: {name}. Threads: {count}. Machine: {machine()}.")
+            console.print(report.table(found, with_mean=name != "apart"))
+    versions = {name: version(name) for name in ("normonnx", "onnxruntime", "openvino", "torch")}
+    record = {"machine": machine(), "versions": versions, "results": results}
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(json.dumps(record, indent=1, default=asdict))
+    if chart:
+        report.draw(results["main"], machine(), chart)
+
+
+typer.run(main)

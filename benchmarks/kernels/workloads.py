@@ -1,0 +1,93 @@
+"""What is timed: one norm, its shape, and its data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from normonnx.choices import Kind
+from normonnx.emit.request import PARAMETERS
+
+_TITLES = {
+    "batch": "BatchStatsNorm",
+    "batch-instance": "BatchInstanceNorm",
+    "mean-only": "MeanOnlyBatchNorm",
+    "rms": "RMSNorm",
+    "relu": "ReLU",
+    "silu": "SiLU",
+    "gelu": "GELU",
+    "snake": "Snake",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: str
+    shape: tuple[int, ...]
+    activation: str | None = None
+    groups: int = 32
+    channels_first: bool = False
+    residual: bool = False
+    dtype: str = "float32"
+
+    def __str__(self) -> str:
+        name = _TITLES.get(self.kind, f"{self.kind.title()}Norm")
+        name = "Residual + " * self.residual + "Channels-first " * self.channels_first + name
+        name += f" + {_TITLES[self.activation]}" if self.activation else ""
+        name += "" if self.dtype == "float32" else f", {self.dtype}"
+        return f"{name} ({','.join(map(str, self.shape))})"
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng(0)
+        arrays = {name: self.buffer() for name in ("x", "residual")[: 1 + self.residual]}
+        for array in arrays.values():
+            array[...] = rng.standard_normal(self.shape, np.float32)
+        return arrays
+
+    def buffer(self) -> np.ndarray:
+        """Aligned to a cache line, as every runtime's own tensors are, and already paged in."""
+        size = int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
+        raw = np.ones(size + 64, np.uint8)
+        return raw[-raw.ctypes.data % 64 :][:size].view(self.dtype).reshape(self.shape)
+
+    def parameters(self) -> dict[str, np.ndarray]:
+        axis = 1 if self.channels_first else {"layer": -1, "rms": -1, "weight": 0}.get(self.kind, 1)
+        names = PARAMETERS[Kind(self.kind)] + ("frequency",) * (self.activation == "snake")
+        rng = np.random.default_rng(1)
+        sizes = {name: 3 if name.endswith("_logits") else self.shape[axis] for name in names}
+        return {name: rng.uniform(0.5, 1, n).astype(self.dtype) for name, n in sizes.items()}
+
+
+_MAIN = [
+    Workload("group", (2, 320, 64, 64), "silu"),
+    Workload("group", (1, 1280, 16, 16), "silu"),
+    Workload("group", (1, 128, 256, 256), "silu"),
+    Workload("group", (8, 256, 56, 56), "relu"),
+    Workload("group", (1, 512, 4000)),
+    Workload("instance", (1, 128, 64, 64), "relu"),
+    Workload("instance", (1, 32, 512, 512), "relu"),
+    Workload("instance", (8, 512, 7, 7)),
+    Workload("layer", (128, 384)),
+    Workload("layer", (512, 768)),
+    Workload("layer", (3136, 96)),
+    Workload("layer", (4096, 1024)),
+    Workload("rms", (64, 2048)),
+    Workload("rms", (512, 4096)),
+    Workload("layer", (1, 96, 56, 56), channels_first=True),
+]
+
+_APART = [
+    Workload("batch-instance", (8, 64, 56, 56)),
+    Workload("switchable", (8, 64, 56, 56)),
+    Workload("batch", (8, 64, 56, 56)),
+    Workload("mean-only", (8, 64, 56, 56)),
+    Workload("weight", (512, 512, 3, 3)),
+    Workload("layer", (128, 384), residual=True),
+    Workload("layer", (512, 768), residual=True),
+    Workload("instance", (1, 128, 12001), "snake"),
+    *(replace(_MAIN[index], dtype="float16") for index in (0, 9, 13)),
+    Workload("rms", (1, 4096)),
+]
+
+SETS = {"main": _MAIN, "apart": _APART}
