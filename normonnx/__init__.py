@@ -1,5 +1,6 @@
 """Find, fold, fuse, export and validate normalization layers in ONNX models."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from normonnx.runtime.library import library_path
     from normonnx.runtime.session import Session
     from normonnx.validation.validate import validate
+
+# ONNX Runtime's wheels report to Microsoft unless this is set when they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `normonnx --help` does not wait for onnx and onnxruntime.
 _HOMES = {

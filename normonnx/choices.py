@@ -50,3 +50,10 @@ class Pass(Choice):
     FUSE = "fuse"
     FOLD = "fold"
     HARD_SWISH = "hard-swish"
+
+
+class Runtime(Choice):
+    ORT_CPU = "ort-cpu"
+    ORT_CUDA = "ort-cuda"
+    OPENVINO = "openvino"
+    TRACT = "tract"
