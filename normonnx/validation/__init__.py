@@ -1,0 +1,1 @@
+"""Checking a model: each norm against the reference, and its outputs against a baseline."""

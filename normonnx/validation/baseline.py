@@ -1,0 +1,106 @@
+"""What a model's tensors should be, and how far that can be trusted.
+
+The baseline is ONNX Runtime with its optimizations off. A difference from it is a fault unless the
+tensor is random, rounding alone moves it as far, or one of the baseline's own norms is off.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from normonnx.graph.load import Model
+from normonnx.tensors import is_float
+from normonnx.validation import lineage
+from normonnx.validation.compare import Check, as_array, compare, peak_of
+from normonnx.validation.per_norm import NormChecks
+from normonnx.validation.runners import Feeds, open_baseline
+from normonnx.validation.shake import shaken
+from normonnx.validation.taps import Subject
+
+Results = Mapping[str, Any]
+
+_SHAKEN_RUNS = 3
+#: How many times further than in a shaken run a sound result may be from the baseline.
+_MARGIN = 4
+#: A tensor that would need a larger tolerance is chaotic.
+_LARGEST_TOLERANCE = 0.1
+
+
+class Baseline:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self._outputs = {info.name for info in subject.model.proto.graph.output}
+
+    def judge(
+        self,
+        feeds: Feeds,
+        found: Results,
+        expected: Results,
+        tolerance: float | None,
+        widen: bool = True,
+    ) -> dict[str, Check]:
+        """Compare each expected tensor. `widen` allows for rounding on top of the tolerance."""
+        checks = {}
+        for name, wanted in expected.items():
+            kind = "output" if name in self._outputs else "tensor"
+            checks[name] = check = compare(name, kind, found[name], wanted, tolerance)
+            if check.failed and (node := lineage.random_node(self.subject.graph, name)):
+                checks[name] = check.excused(f"it is random, through {node.op} {node.label!r}")
+        doubted = [name for name, check in checks.items() if check.failed]
+        for name, share in self._movements(feeds, doubted, expected).items():
+            check, wanted = checks[name], as_array(expected[name])
+            if _is_chaos(check, share, as_array(found[name]).shape == wanted.shape):
+                size = f"moves it by {share:.2g} of its largest value"
+                how = size if math.isfinite(share) else "changes it"
+                checks[name] = check.excused(f"it is chaotic: rounding alone {how}")
+            elif widen and is_float(wanted.dtype):
+                slack = _MARGIN * share * peak_of(wanted)
+                checks[name] = compare(name, check.kind, found[name], wanted, tolerance, slack)
+        return checks
+
+    def judge_outputs(
+        self, feeds: Feeds, found: Results, expected: Results, tolerance: float | None
+    ) -> list[Check]:
+        checks = self.judge(feeds, found, expected, tolerance, widen=tolerance is None)
+        if not any(check.failed for check in checks.values()) or not self._norms.sites:
+            return list(checks.values())
+        verdicts, _ = self._norms.judge(feeds, open_baseline(self._norms.model)(feeds))
+        for name, check in checks.items():
+            upstream = lineage.ancestors([self.subject.graph.main.values[name]])
+            for site, verdict in zip(self._norms.sites, verdicts, strict=True):
+                results = lineage.outermost(site.nodes[-1]).outputs
+                if check.failed and verdict.failed and not upstream.isdisjoint(results):
+                    cause = f"the baseline's own {verdict.kind} {verdict.name!r} is off"
+                    checks[name] = check = replace(check.excused(cause), where="")
+        return list(checks.values())
+
+    @cached_property
+    def _norms(self) -> NormChecks:
+        return NormChecks(self.subject.graph)
+
+    @cached_property
+    def _shaken(self) -> Model:
+        return shaken(self.subject.graph.model)
+
+    def _movements(self, feeds: Feeds, names: Sequence[str], expected: Results) -> dict[str, float]:
+        """The largest error that each tensor gets when roundings change."""
+        if not names:
+            return {}
+        run = open_baseline(self.subject.exposing(names, self._shaken))
+        largest = dict.fromkeys(names, 0.0)
+        for _ in range(_SHAKEN_RUNS):
+            results = run(feeds)
+            for name in names:
+                error = compare(name, "", results[name], expected[name]).error
+                largest[name] = max(largest[name], error or 0.0)
+        return largest
+
+
+def _is_chaos(check: Check, movement: float, has_its_shape: bool) -> bool:
+    """Chaos can change a shape, but it explains no NaN, and no error far beyond its own size."""
+    is_explained = not has_its_shape or (check.error or 0) <= _MARGIN**2 * movement
+    return movement * _MARGIN > _LARGEST_TOLERANCE and is_explained

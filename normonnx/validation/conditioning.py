@@ -1,0 +1,150 @@
+"""What a norm's input does to its accuracy: the error to allow, and the cause of a larger one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from normonnx.choices import Kind
+from normonnx.recognize import regions, rules
+from normonnx.recognize.match import Match
+from normonnx.tensors import FLOAT16, FLOAT32, FLOAT64, HALF_TYPES, evaluate, resolution
+from normonnx.validation.taps import Arrays
+
+#: How many roundings a sound runtime's mean may be off by.
+_ROUNDINGS = 16
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+_REMEDY = "`normonnx optimize --target kernels` or `--target primitives` rewrites it"
+
+
+class Conditioning:
+    def __init__(self, match: Match, values: Arrays) -> None:
+        self._match, self._norm, self._values = match, match.norm, values
+
+    def slack(self) -> np.ndarray:
+        """The absolute error that rounding the mean causes in any runtime, for each element."""
+        dtype = self._match.output.dtype
+        rounding = resolution(dtype) + _ROUNDINGS * resolution(
+            dtype if dtype == FLOAT64 else FLOAT32
+        )
+        slope = 1 + np.abs(self._parameter("frequency", 0) * self._parameter("amplitude", 0)).max()
+        gain = np.abs(self._parameter("scale", 1)).max(initial=0) * slope
+        slack = np.nan_to_num(rounding * gain * (1 + self._offsets), posinf=0)
+        return np.moveaxis(slack, 1, -1) if self._norm.channels_last else slack
+
+    def overflow(self) -> str | None:
+        """A warning, if statistics that the graph takes in float16 leave its range."""
+        if regions.HALF_STATISTICS.format(FLOAT16) not in self._match.warnings:
+            return None
+        if (largest := self._largest_square()) <= _LARGEST_HALF:
+            return None
+        return (
+            f"its float16 statistics reach {largest:.3g}, past float16's {_LARGEST_HALF:.0f}. "
+            "ONNX Runtime's CPU provider hides that, but a runtime that computes in float16 "
+            f"overflows. {_REMEDY} with float32 statistics"
+        )
+
+    def cause(self, found: np.ndarray, expected: np.ndarray) -> str:
+        if found.shape != expected.shape:
+            return ""
+        found = found.astype(np.float64)
+        is_half = self._match.output.dtype in HALF_TYPES
+        if self._match.output.dtype == FLOAT16 and self._largest_square() > _LARGEST_HALF:
+            return f"float16 overflow: its squares reach {self._largest_square():.3g}. {_REMEDY}"
+        if (epsilon := self._fitted_epsilon(found, expected)) is not None:
+            return (
+                f"ε: the result fits ε = {epsilon:.2g}, but the model has {self._norm.epsilon:.2g}"
+            )
+        offset = float(np.nan_to_num(self._offsets, posinf=0).max())
+        error = np.abs(found - expected).max() / np.abs(expected).max()
+        explained = 100 * resolution(self._match.output.dtype if is_half else FLOAT32) * offset**2
+        if offset > 10 and explained > (error if np.isfinite(error) else 1):
+            return (
+                f"cancellation: the input's mean is {offset:,.0f} times its deviation, and a "
+                f"variance taken as E[x²] - E[x]² loses its digits. {_REMEDY} with a centred one"
+            )
+        for narrow in (*HALF_TYPES, FLOAT32):
+            is_narrower = narrow.itemsize < self._match.output.dtype.itemsize
+            if (
+                is_narrower
+                and error < 10 * resolution(narrow)
+                and (found.astype(narrow) == found).all()
+            ):
+                return f"the runtime computes it in {narrow}"
+        return ""
+
+    @cached_property
+    def _x(self) -> np.ndarray:
+        x = evaluate(self._match.x, self._values) + self._parameter("residual", 0)
+        return np.moveaxis(x, -1, 1) if self._norm.channels_last else x
+
+    @cached_property
+    def _own_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean that the norm takes off, and the mean square of what is left, per element."""
+        norm, x, axes = self._norm, self._x, self._norm.axes
+        if norm.kind is Kind.GROUP:
+            x, axes = x.reshape(len(x), norm.groups, -1), (2,)
+        elif norm.channels_last:
+            axes = tuple(range(2, x.ndim))
+        mean = x.mean(axes, keepdims=True) * (norm.kind not in (Kind.RMS, Kind.WEIGHT))
+        variance = np.square(x - mean).mean(axes, keepdims=True)
+        mean, variance = (
+            np.broadcast_to(a, x.shape).reshape(self._x.shape) for a in (mean, variance)
+        )
+        return mean, variance
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        """How many deviations each element's mean is away from zero."""
+        norm, x = self._norm, self._x
+        moments = [] if self._is_affine else [self._own_moments]
+        if norm.has_stored_statistics:
+            stored = self._parameter("mean", 0), self._parameter("var", 1)
+            mean, variance = (each.reshape(-1, *(1,) * (x.ndim - 2)) for each in stored)
+            moments.append((mean, variance))
+        offsets = [np.abs(mean) / np.sqrt(variance + norm.epsilon) for mean, variance in moments]
+        return np.broadcast_to(sum(offsets), x.shape)
+
+    @property
+    def _is_affine(self) -> bool:
+        return self._norm.has_stored_statistics and self._norm.kind in (Kind.BATCH, Kind.MEAN_ONLY)
+
+    def _largest_square(self) -> float:
+        if self._is_affine:
+            return 0.0
+        mean, variance = self._own_moments
+        if regions.UNCENTRED in self._match.warnings:
+            mean, variance = np.zeros(()), variance + mean**2
+        if any(node.op in rules.SUMS for node in self._match.nodes):
+            count = np.prod([self._x.shape[axis] for axis in self._norm.axes]) / self._norm.groups
+            return float(variance.max() * count)
+        return float(np.square(self._x - mean).max())
+
+    def _fitted_epsilon(self, found: np.ndarray, expected: np.ndarray) -> float | None:
+        """The ε that gives the worst element its value, if that explains the others too."""
+        distance = np.abs(found - expected)
+        if not np.isfinite(distance).all() or self._norm.kind in (Kind.WEIGHT, Kind.MEAN_ONLY):
+            return None
+        worst = distance.argmax()
+
+        def result(exponent: float) -> np.ndarray:
+            norm = replace(self._norm, epsilon=10**exponent)
+            return replace(self._match, norm=norm).evaluate(self._values)
+
+        def is_above(exponent: float) -> bool:
+            return bool(result(exponent).flat[worst] > found.flat[worst])
+
+        low, high = -20.0, 1.0
+        if (side := is_above(low)) == is_above(high):
+            high = low
+        while high - low > 1e-4:
+            middle = (low + high) / 2
+            low, high = (middle, high) if is_above(middle) == side else (low, middle)
+        if not np.abs(result(low) - found).max() < distance.max() / 20:
+            return None
+        return 10**low if low > -19 else 0.0
+
+    def _parameter(self, name: str, default: float) -> np.ndarray:
+        return evaluate(self._norm.parameters.get(name, np.array(default)), self._values)

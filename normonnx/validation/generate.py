@@ -1,0 +1,126 @@
+"""Seeded inputs that a model accepts, for when the user has none."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import numpy as np
+
+from normonnx.errors import InputError
+from normonnx.graph.graph import Graph
+from normonnx.graph.load import Model
+from normonnx.graph.nodes import Value
+from normonnx.tensors import is_float
+from normonnx.validation.signature import Input, inputs_of
+
+#: The shape of an input by its name, or the size of a dynamic dimension by its name.
+Shapes = Mapping[str, int | Sequence[int]]
+
+MOST_GENERATED_ELEMENTS = 2**27
+_SEQUENCE, _IMAGE_SIDE, _AUDIO_SAMPLES, _SAMPLE_RATE = 16, 64, 16_000, 16_000
+_KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+
+
+def generate(model: Model, shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
+    if seed < 0:
+        raise InputError(f"the seed must not be negative, but is {seed}")
+    inputs = [each for each in inputs_of(model).values() if not each.has_default]
+    chosen = _choose_shapes(inputs, shapes)
+    if (total := sum(map(math.prod, chosen.values()))) > MOST_GENERATED_ELEMENTS:
+        raise InputError(
+            f"the inputs would have {total:,} elements, and at most {MOST_GENERATED_ELEMENTS:,} "
+            "are generated; give smaller shapes, or real inputs"
+        )
+    rng, graph = np.random.default_rng(seed), cache(lambda: Graph(model.copy()))
+    feeds = {}
+    for each in inputs:
+        if each.dtype is None or not (is_float(each.dtype) or each.dtype.kind in "iub"):
+            raise InputError(f"cannot generate {each.name!r}, which is no tensor of numbers")
+        shape, name = chosen[each.name], each.name.lower()
+        values: np.ndarray | int
+        if re.search("mask", name):
+            values = 0 if re.search("pad", name) else 1
+        elif is_float(each.dtype):
+            # A single number is a setting, such as a speed or a temperature.
+            values = rng.standard_normal(shape, np.float32) if math.prod(shape) != 1 else 1
+        elif each.dtype.kind == "b" or re.search("type_id|segment", name):
+            values = 0
+        elif re.search("position", name) and shape:
+            values = np.arange(shape[-1])
+        elif re.search("^sr$|sampl.*rate", name):
+            values = _SAMPLE_RATE
+        elif rows := _table_rows(graph().main.values[each.name]):
+            values = rng.integers(min(rows, np.iinfo(each.dtype).max), size=shape)
+        elif re.search("len(gth)?s?$", name):
+            values = min((dims[1] for dims in chosen.values() if len(dims) > 1), default=1)
+        else:
+            values = rng.integers(256, size=shape) if each.dtype.itemsize == 1 else 1
+        feeds[each.name] = np.broadcast_to(values, shape).astype(each.dtype)
+    return feeds
+
+
+def _choose_shapes(inputs: list[Input], given: Shapes) -> dict[str, tuple[int, ...]]:
+    by_name = {each.name: each for each in inputs}
+    dynamic = {dim for each in inputs for dim in each.dims or () if isinstance(dim, str)} - {"?"}
+    chosen: dict[str, tuple[int, ...]] = {}
+    sizes: dict[str | int, int] = {}
+    for name, value in given.items():
+        numbers = tuple(value) if isinstance(value, Sequence) else (value,)
+        if not all(isinstance(each, int | np.integer) and each >= 0 for each in numbers):
+            raise InputError(f"the sizes of {name!r} must be whole numbers, not {value!r}")
+        if name in by_name:
+            by_name[name].require_shape(numbers)
+            chosen[name] = tuple(map(int, numbers))
+            sizes |= dict(zip(by_name[name].dims or (), chosen[name], strict=False))
+        elif name in dynamic and len(numbers) == 1:
+            sizes[name] = int(numbers[0])
+        else:
+            names = ", ".join(map(repr, [*by_name, *sorted(dynamic)]))
+            raise InputError(
+                f"{name!r} is neither an input nor one dynamic size; there are {names}"
+            )
+
+    def size(each: Input, axis: int, dim: int | str) -> int:
+        if isinstance(dim, int):
+            return dim
+        default = _default_size(each, axis, dim.lower())
+        return default if dim == "?" else sizes.setdefault(dim, default)
+
+    for each in inputs:
+        if each.name in chosen or each.dtype is None:
+            continue
+        if each.dims is None:
+            raise InputError(f"the model does not give the rank of {each.name!r}; give its shape")
+        chosen[each.name] = tuple(size(each, axis, dim) for axis, dim in enumerate(each.dims))
+    return chosen
+
+
+def _default_size(each: Input, axis: int, dim: str) -> int:
+    rank = len(each.dims or ())
+    # With an empty cache, a decoder's mask is as long as its ids.
+    if "past" in dim and "+" not in dim:
+        return 0
+    if "batch" in dim or (axis == 0 and rank > 1):
+        return 1
+    if "samples" in dim or re.search("audio|wave|input_values", each.name.lower()):
+        return _AUDIO_SAMPLES if rank <= 2 else _IMAGE_SIDE
+    if "channel" in dim and rank == 4:
+        return 3
+    return _IMAGE_SIDE if rank >= 4 else _SEQUENCE
+
+
+def _table_rows(ids: Value) -> int | None:
+    """The rows of the smallest table that the value indexes."""
+    rows, pending = [], [ids]
+    while pending:
+        value = pending.pop()
+        for node in value.readers:
+            if node.op in _KEEPS_VALUES and node.inputs[0] is value:
+                pending.append(node.output)
+            elif node.op == "Gather" and node.inputs[1] is value and node.inputs[0].shape:
+                shape = node.inputs[0].shape
+                rows.append(shape[node.attributes.get("axis", 0) % len(shape)])
+    return min((each for each in rows if isinstance(each, int)), default=None)

@@ -1,0 +1,65 @@
+"""Checking each norm against its oracle, on the input that it really received."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from normonnx.errors import ValidationError
+from normonnx.graph.graph import Graph
+from normonnx.graph.load import Model
+from normonnx.progress import track
+from normonnx.validation.compare import Check, worse
+from normonnx.validation.runners import ort_runner
+from normonnx.validation.sites import find_sites
+from normonnx.validation.taps import Arrays, Subject, Taps, can_tap
+
+
+class NormChecks:
+    """`model` gives out what `judge` needs, in whichever runtime it is run."""
+
+    def __init__(self, graph: Graph, tolerance: float | None = None) -> None:
+        self.sites, self._tolerance = find_sites(graph), tolerance
+        self._reachable = [site for site in self.sites if can_tap(graph, site.scope)]
+        self._taps = Taps(graph, [(site.scope, site.tapped) for site in self._reachable])
+        self.model = self._taps.model
+
+    def judge(self, feeds: Arrays, results: Arrays) -> tuple[list[Check], dict[int, str]]:
+        """One check for each site, and the warnings by site."""
+        checks, cautions = {}, {}
+        with np.errstate(all="ignore"):
+            for index, site in enumerate(track(self._reachable, "Checking norms")):
+                runs = []
+                for values in self._taps.read(index, feeds, results):
+                    runs.append(site.check(values, self._tolerance))
+                    if caution := site.warning(values):
+                        cautions[index] = caution
+                idle = site.unchecked("these inputs do not reach it")
+                checks[id(site)] = reduce(worse, runs) if runs else idle
+        hidden = "its tensors cannot be read out of its subgraph"
+        return [checks.get(id(s)) or s.unchecked(hidden) for s in self.sites], cautions
+
+
+class NormChecker:
+    """Runs a second session beside the user's, in which the norms' tensors are outputs."""
+
+    def __init__(self, model: Model, open_session: Callable[[Model], ort.InferenceSession]) -> None:
+        self._checks = NormChecks(Subject(model).graph)
+        self._run = ort_runner(open_session)(self._checks.model) if self._checks.sites else None
+
+    def check(self, feeds: Mapping[str, Any]) -> None:
+        """Raises ValidationError, which names the first norm that is off."""
+        if self._run is None:
+            return
+        arrays = {n: v.numpy() if isinstance(v, ort.OrtValue) else v for n, v in feeds.items()}
+        checks, cautions = self._checks.judge(arrays, self._run(arrays))
+        for caution in cautions.values():
+            warnings.warn(caution, RuntimeWarning, stacklevel=3)
+        if failures := [check for check in checks if check.failed]:
+            more = f" {len(failures) - 1} more are off." if len(failures) > 1 else ""
+            raise ValidationError(f"{failures[0]}{more}")

@@ -1,0 +1,213 @@
+"""One small runner for each runtime: feeds in, outputs by name out."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnxruntime as ort
+from onnx import TensorProto, helper
+
+from normonnx.choices import Runtime
+from normonnx.errors import ModelError, NormOnnxError, RuntimeUnavailableError
+from normonnx.graph.graph import delete_where
+from normonnx.graph.load import Model
+from normonnx.graph.save import runnable, save
+from normonnx.runtime.ort import CPU, CUDA, open_session, plain_options
+from normonnx.tensors import BFLOAT16
+
+Feeds = Mapping[str, Any]
+Run = Callable[[Feeds], dict[str, Any]]
+#: Loads a model. Loading and running raise ModelError if the runtime cannot do it.
+Runner = Callable[[Model], Run]
+_Infer = Callable[[Feeds], Sequence[Any]]
+
+_WIDENED = "/as_float32"
+_LONGEST_MESSAGE = 400
+
+
+def runner_for(runtime: Runtime) -> Runner:
+    """At the runtime's default optimization and the model's own precision."""
+    # The environment cannot switch this off for a caller who imported onnxruntime before us.
+    ort.disable_telemetry_events()
+    match runtime:
+        case Runtime.ORT_CPU:
+            return ort_runner(lambda model: open_session(model, _sharing(quiet_options())))
+        case Runtime.ORT_CUDA:
+            if CUDA not in ort.get_available_providers():
+                raise RuntimeUnavailableError(
+                    "ort-cuda needs onnxruntime-gpu in place of onnxruntime: run "
+                    "`pip uninstall onnxruntime && pip install onnxruntime-gpu`"
+                )
+            return ort_runner(_open_cuda)
+        case Runtime.OPENVINO:
+            return _compiling("OpenVINO", partial(_openvino, import_openvino()))
+        case Runtime.TRACT:
+            return _compiling("tract", partial(_tract, _import("tract")))
+
+
+def ort_runner(open_model: Callable[[Model], ort.InferenceSession]) -> Runner:
+    return partial(_load, "ONNX Runtime", lambda model: partial(open_model(model).run, None))
+
+
+def open_unoptimized(model: Model, kernels: bool = True) -> Run:
+    """ONNX Runtime's CPU provider with its optimizations off."""
+    options = _sharing(plain_options())
+    return ort_runner(lambda each: open_session(each, options, kernels=kernels))(model)
+
+
+def open_baseline(model: Model) -> Run:
+    return open_unoptimized(model, kernels=False)
+
+
+def quiet_options() -> ort.SessionOptions:
+    """The defaults, but errors are only raised and not logged as well."""
+    options = ort.SessionOptions()
+    options.log_severity_level = plain_options().log_severity_level
+    return options
+
+
+def import_openvino() -> Any:
+    """OpenVINO without its converter, which reports being imported to Google Analytics."""
+    converter = "openvino.tools.ovc"
+    if converter in sys.modules:
+        return _import("openvino")
+    sys.modules[converter] = None  # type: ignore[assignment]
+    try:
+        return _import("openvino")
+    finally:
+        del sys.modules[converter]
+
+
+def _import(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise RuntimeUnavailableError(
+            f"{name} is not installed: run `pip install {name}`, or add the extra normonnx[{name}]"
+        ) from error
+
+
+def _sharing(options: ort.SessionOptions) -> ort.SessionOptions:
+    """Threads that spin after a run would take the cores from the comparison."""
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _open_cuda(model: Model) -> ort.InferenceSession:
+    # TF32, the default, keeps 10 bits of a float32.
+    session = open_session(model, _sharing(quiet_options()), [(CUDA, {"use_tf32": 0}), CPU])
+    if CUDA not in session.get_providers():
+        raise RuntimeUnavailableError("ort-cuda did not start: it needs a GPU, CUDA and cuDNN")
+    return session
+
+
+def _openvino(openvino: Any, model: Model, feeds: Feeds) -> _Infer:
+    core = openvino.Core()
+    with runnable(model) as source:
+        # The default mode computes in bfloat16 or float16 wherever the CPU has them.
+        settings = {"EXECUTION_MODE_HINT": "ACCURACY"}
+        compiled = core.compile_model(core.read_model(source), "CPU", settings)
+    used = {name for port in compiled.inputs for name in port.names}
+    return lambda given: compiled({n: v for n, v in given.items() if n in used}).to_tuple()
+
+
+def _tract(tract: Any, model: Model, feeds: Feeds) -> _Infer:
+    graph = model.proto.graph
+    # tract needs the real shapes, and takes any annotation that is left as a fact.
+    del graph.value_info[:]
+    for info in graph.output:
+        info.ClearField("type")
+    for info in graph.input:
+        if info.name in feeds:
+            element_type = info.type.tensor_type.elem_type
+            info.type.CopyFrom(helper.make_tensor_type_proto(element_type, feeds[info.name].shape))
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, path := Path(folder, "model.onnx"))
+        plan = tract.onnx().load(str(path)).into_model().into_runnable()
+    names = [info.name for info in graph.input if info.name in feeds]
+    return lambda given: [each.to_numpy() for each in plan.run([given[name] for name in names])]
+
+
+def _compiling(runtime: str, compile_for: Callable[[Model, Feeds], _Infer]) -> Runner:
+    return partial(_load, runtime, partial(_per_signature, compile_for))
+
+
+def _per_signature(compile_for: Callable[[Model, Feeds], _Infer], model: Model) -> _Infer:
+    """For runtimes that know no functions and no inputs with a default, and compile per shape."""
+    compiled: dict[Any, _Infer] = {}
+
+    def infer(feeds: Feeds) -> Sequence[Any]:
+        signature = tuple((name, np.shape(value)) for name, value in feeds.items())
+        if signature not in compiled:
+            compiled.clear()
+            plain = model.copy()
+            if plain.proto.functions:
+                plain.proto = onnx.inliner.inline_local_functions(plain.proto)
+            delete_where(plain.proto.graph.initializer, lambda tensor: tensor.name in feeds)
+            compiled[signature] = compile_for(plain, feeds)
+        return compiled[signature](feeds)
+
+    return infer
+
+
+def _load(runtime: str, load: Callable[[Model], _Infer], model: Model) -> Run:
+    graph = model.proto.graph
+    names = [info.name for info in graph.output]
+    narrow = {info.name for info in (*graph.input, *graph.output) if _is_bfloat16(info)}
+    with _blaming(runtime):
+        infer = load(_with_float32_borders(model) if narrow else model)
+
+    def run(feeds: Feeds) -> dict[str, Any]:
+        widened = {name + _WIDENED: feeds[name].astype(np.float32) for name in narrow & {*feeds}}
+        with _blaming(runtime):
+            results = infer({n: value for n, value in feeds.items() if n not in narrow} | widened)
+            pairs = zip(names, results, strict=True)
+            return {name: each.astype(BFLOAT16) if name in narrow else each for name, each in pairs}
+
+    return run
+
+
+@contextmanager
+def _blaming(runtime: str) -> Iterator[None]:
+    try:
+        yield
+    except NormOnnxError:
+        raise
+    except Exception as error:  # The runtimes' errors have no common base.
+        message = " ".join(str(error).partition("Stack backtrace:")[0].split())
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+        raise ModelError(f"{runtime} cannot run the model: {message}") from error
+
+
+def _is_bfloat16(info: onnx.ValueInfoProto) -> bool:
+    return info.type.tensor_type.elem_type == TensorProto.BFLOAT16
+
+
+def _with_float32_borders(model: Model) -> Model:
+    """No runtime's Python API passes bfloat16 as an array. Both casts are exact."""
+    model = model.copy()
+    graph = model.proto.graph
+    stored = {tensor.name for tensor in graph.initializer}
+    for info in filter(_is_bfloat16, graph.input):
+        if info.name not in stored:
+            cast = helper.make_node(
+                "Cast", [info.name + _WIDENED], [info.name], to=TensorProto.BFLOAT16
+            )
+            graph.node.insert(0, cast)
+            info.name, info.type.tensor_type.elem_type = cast.input[0], TensorProto.FLOAT
+    for index, info in enumerate(filter(_is_bfloat16, graph.output)):
+        wide = f"{info.name}{_WIDENED}/{index}"
+        graph.node.append(helper.make_node("Cast", [info.name], [wide], to=TensorProto.FLOAT))
+        info.name, info.type.tensor_type.elem_type = wide, TensorProto.FLOAT
+    return model

@@ -1,0 +1,177 @@
+"""Making a model give out its inner tensors, those in If, Loop and Scan bodies too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from normonnx.emit.builder import Builder
+from normonnx.graph.graph import Graph
+from normonnx.graph.load import Model
+from normonnx.graph.nodes import Scope, Value
+from normonnx.graph.weights import subgraphs
+from normonnx.tensors import FLOAT64
+
+Arrays = Mapping[str, np.ndarray]
+
+# A log with no entry holds this in place of a rank, since OpenVINO mistypes an empty tensor.
+_NOTHING = -1.0
+_EMPTY = np.full((1, 1), _NOTHING)
+
+
+class Subject:
+    """A model, whose graph is built only if something needs it."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @cached_property
+    def graph(self) -> Graph:
+        """A graph to read, whose `model` has the function calls opened up and the same names."""
+        graph = Graph(self.model.copy())
+        graph.finish(close_calls=False)
+        return graph
+
+    def exposing(self, names: Iterable[str], variant: Model | None = None) -> Model:
+        """The model, or a variant that has its tensors, with these as outputs too."""
+        values = (self.graph.main.values[name] for name in names)
+        return _exposing(variant or self.graph.model, values)
+
+
+def _exposing(model: Model, values: Iterable[Value]) -> Model:
+    """A copy of the model in which these values of the main graph are outputs too."""
+    model = model.copy()
+    present = {info.name for info in model.proto.graph.output}
+    for value in dict.fromkeys(values):
+        if value.name not in present:
+            info = model.proto.graph.output.add(name=value.name)
+            if value.dtype is not None:
+                info.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return model
+
+
+def can_tap(graph: Graph, scope: Scope) -> bool:
+    while scope.owner is not None:
+        if scope.owner.op not in ("If", "Loop", "Scan") or (
+            scope.owner.op == "Scan" and graph.opset < 9
+        ):
+            return False
+        scope = scope.owner.scope
+    return True
+
+
+class Taps:
+    """A model that gives out groups of values, each as its scope sees them.
+
+    A body may run any number of times, with other shapes each time. So its values leave as one
+    float64 row, the log, in which each is written as its rank, its shape and its elements.
+    """
+
+    def __init__(self, graph: Graph, groups: Sequence[tuple[Scope, Sequence[Value]]]) -> None:
+        self._graph, self._groups = graph, groups
+        outer = (v for scope, values in groups if scope is graph.main for v in values if v.producer)
+        self.model = _exposing(graph.model, outer)
+        self._protos = {graph.main: self.model.proto.graph}
+        self._owners: dict[Scope, onnx.NodeProto] = {}
+        self._logs: dict[int, str] = {}
+        for index, (scope, values) in enumerate(groups):
+            if scope is not graph.main:
+                self._logs[index] = self._log(scope, values)
+
+    def read(self, index: int, feeds: Arrays, results: Arrays) -> Iterator[dict[str, np.ndarray]]:
+        """The values of one group by name, for each time that its scope ran."""
+        values = self._groups[index][1]
+        if index not in self._logs:
+            yield {value.name: self._outer(value, feeds, results) for value in values}
+            return
+        log = results[self._logs[index]].ravel()
+        while log.size:
+            if log[0] == _NOTHING:
+                log = log[1:]
+                continue
+            arrays = {}
+            for value in values:
+                start = 1 + int(log[0])
+                shape = [int(size) for size in log[1:start]]
+                data, log = np.split(log[start:], [math.prod(shape)])
+                arrays[value.name] = data.reshape(shape).astype(value.dtype)
+            yield arrays
+
+    def _outer(self, value: Value, feeds: Arrays, results: Arrays) -> np.ndarray:
+        if value.producer:
+            return results[value.name]
+        if value.name in feeds or value.initializer is None:
+            return np.asarray(feeds[value.name])
+        return self.model.weights.read(value.initializer)
+
+    def _proto(self, scope: Scope) -> onnx.GraphProto:
+        if scope not in self._protos:
+            assert scope.owner is not None
+            outer = scope.owner.scope
+            self._owners[scope] = self._proto(outer).node[outer.ordered().index(scope.owner)]
+            self._protos[scope] = subgraphs(self._owners[scope])[scope.owner.bodies.index(scope)]
+        return self._protos[scope]
+
+    def _log(self, scope: Scope, values: Sequence[Value]) -> str:
+        b = self._builder()
+        parts = []
+        for value in values:
+            shape = b.op("Shape", value.name)
+            for name in (b.op("Shape", shape), shape, value.name):
+                parts.append(b.op("Flatten", b.cast(name, None, FLOAT64), axis=0))
+        log = b.op("Concat", *parts, axis=1)
+        self._proto(scope).node.extend(b.nodes)
+        while scope.owner is not None:
+            log, scope = self._lift(scope, log), scope.owner.scope
+        self.model.proto.graph.output.append(_log_info(log))
+        return log
+
+    def _lift(self, scope: Scope, log: str) -> str:
+        """Pass a log out of a body. Returns its name outside."""
+        assert scope.owner is not None
+        body, owner, outer = self._proto(scope), self._owners[scope], self._proto(scope.owner.scope)
+        lifted = self._graph.fresh("log")
+        if owner.op_type == "If":
+            for branch in scope.owner.bodies:
+                proto = self._proto(branch)
+                if branch is not scope:
+                    proto.node.append(_empty_log(self._graph.fresh("log")))
+                proto.output.append(_log_info(log if branch is scope else proto.node[-1].output[0]))
+            owner.output.append(lifted)
+        elif owner.op_type == "Loop":
+            carried = len(body.input) - 2
+            start, before, after = (self._graph.fresh("log") for _ in range(3))
+            # An initializer, since a node would have to come before the Loop and move it.
+            self.model.proto.graph.initializer.append(numpy_helper.from_array(_EMPTY, start))
+            if self.model.proto.ir_version < 4:
+                self.model.proto.graph.input.append(_log_info(start))
+            owner.input.append(start)
+            body.input.append(_log_info(before))
+            body.node.append(helper.make_node("Concat", [before, log], [after], axis=1))
+            body.output.insert(1 + carried, _log_info(after))
+            owner.output.insert(carried, lifted)
+        else:
+            stacked = self._graph.fresh("log")
+            body.output.append(_log_info(log))
+            owner.output.append(stacked)
+            for attribute in owner.attribute:
+                if attribute.name.startswith("scan_output_"):
+                    attribute.ints.append(0)
+            outer.node.append(helper.make_node("Flatten", [stacked], [lifted], axis=0))
+        return lifted
+
+    def _builder(self) -> Builder:
+        return Builder(self._graph.opset, self._graph.fresh, "log/")
+
+
+def _empty_log(name: str) -> onnx.NodeProto:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(_EMPTY))
+
+
+def _log_info(name: str) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.DOUBLE, [1, None])
