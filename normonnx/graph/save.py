@@ -72,6 +72,9 @@ def _write_embedded(model: Model, file: BinaryIO) -> None:
     for tensor in filter(is_detached, all_tensors(proto)):
         weights.embed(tensor)
     graph = proto.graph.SerializeToString()
+    # OpenVINO takes bytes for ONNX only if they begin with three different fields.
+    start = onnx.ModelProto(ir_version=proto.ir_version).SerializeToString()
+    proto.ClearField("ir_version")
     proto.ClearField("graph")
 
     heads, total = [], len(graph)
@@ -79,11 +82,12 @@ def _write_embedded(model: Model, file: BinaryIO) -> None:
         head, size = _initializer_head(model, tensor)
         heads.append(head)
         total += len(head) + size
-    file.writelines([proto.SerializeToString(), wire.header(wire.GRAPH, total), graph])
+    file.writelines([start, wire.header(wire.GRAPH, total), graph])
     for tensor, head in zip(track(initializers, "Writing"), heads, strict=True):
         file.write(head)
         if is_detached(tensor):
             file.writelines(weights.chunks(tensor))
+    file.write(proto.SerializeToString())
 
 
 def _initializer_head(model: Model, tensor: onnx.TensorProto) -> tuple[bytes, int]:
