@@ -42,8 +42,11 @@ def batch_instance(terms: Terms, norm: Norm, over: Pieces, is_centred: bool) -> 
 
     rests = {given: terms.bias + terms.slope * given for given in _givens(terms.bias)}
     mean = next((g for g, rest in rests.items() if len(rest.terms) < len(terms.bias.terms)), None)
-    roots = [atom for atom in terms.slope.atoms if isinstance(atom, Root)]
-    radicand = roots[0].of if len(roots) == 1 else Polynomial.of(1 + norm.epsilon)
+    roots = [atom.of for atom in terms.slope.atoms if isinstance(atom, Root)]
+    # A root that is computed from constants alone is a given that the slope is divided by.
+    divisors = {a for m in terms.slope.terms for a, p in m if isinstance(a, Given) and p == -1}
+    roots = roots or [Polynomial.of(given) ** 2 for given in divisors]
+    radicand = roots[0] if len(roots) == 1 else Polynomial.of(1 + norm.epsilon)
     var = _vector(terms, radicand - norm.epsilon)
     batch_scale = _vector(terms, terms.slope) * np.sqrt(var + norm.epsilon)
     scale = batch_scale + instance_scale
