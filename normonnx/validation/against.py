@@ -53,7 +53,7 @@ class OutputChecks:
             return []
         rivals = Rivals(self._baseline, rival, runner, self._feeds, next(iter(self._feeds.sources)))
         (check,) = rivals.compare([name], self._tolerance).values()
-        if check.kind == "output":
+        if check.kind == "output" or check.status is Status.NOT_COMPARABLE:
             return []
         return [rivals.located(check) if check.failed else check]
 

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from normonnx.graph.load import Model
 from normonnx.tensors import is_float
 from normonnx.validation import lineage
-from normonnx.validation.compare import Check, as_array, compare, peak_of
+from normonnx.validation.compare import Check, Status, as_array, compare, peak_of
 from normonnx.validation.per_norm import NormChecks
 from normonnx.validation.runners import Feeds, open_baseline
 from normonnx.validation.shake import shaken
@@ -66,16 +65,20 @@ class Baseline:
         self, feeds: Feeds, found: Results, expected: Results, tolerance: float | None
     ) -> list[Check]:
         checks = self.judge(feeds, found, expected, tolerance, widen=tolerance is None)
-        if not any(check.failed for check in checks.values()) or not self._norms.sites:
+        doubted = [
+            n for n, check in checks.items() if check.error and check.status is not Status.PASSED
+        ]
+        if not doubted or not self._norms.sites:
             return list(checks.values())
         verdicts, _ = self._norms.judge(feeds, open_baseline(self._norms.model)(feeds))
-        for name, check in checks.items():
+        for name in doubted:
             upstream = lineage.ancestors([self.subject.graph.main.values[name]])
             for site, verdict in zip(self._norms.sites, verdicts, strict=True):
                 results = lineage.outermost(site.nodes[-1]).outputs
-                if check.failed and verdict.failed and not upstream.isdisjoint(results):
+                if verdict.failed and not upstream.isdisjoint(results):
                     cause = f"the baseline's own {verdict.kind} {verdict.name!r} is off"
-                    checks[name] = check = replace(check.excused(cause), where="")
+                    checks[name] = checks[name].excused(cause)
+                    break
         return list(checks.values())
 
     @cached_property

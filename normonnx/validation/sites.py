@@ -70,7 +70,10 @@ class NormSite(Site):
 
     def check(self, values: Arrays, tolerance: float | None) -> Check:
         values = self._with_constants(values)
-        found, expected = values[self.match.output.name], self.match.evaluate(values)
+        try:
+            found, expected = values[self.match.output.name], self.match.evaluate(values)
+        except ValueError as error:
+            return self.unchecked(f"its parameters do not fit its input: {error}")
         check = compare(self.name, self.kind, found, expected, tolerance)
         conditioning = Conditioning(self.match, values)
         if check.failed and tolerance is None and found.shape == expected.shape:

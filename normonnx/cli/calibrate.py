@@ -1,0 +1,36 @@
+"""`normonnx calibrate`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from normonnx.cli.common import AsJson, ModelPath, OutputPath, print_json, print_table, say
+from normonnx.progress import showing_progress
+
+
+def command(
+    model: ModelPath,
+    data: Annotated[Path, typer.Option(metavar="DIR", help="A folder of .npz batches.")],
+    output: OutputPath,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate the stored statistics of BatchNorm and its kin again."""
+    from normonnx.passes.calibrate import calibrate
+
+    with showing_progress():
+        result = calibrate(model, data)
+        result.save(output)
+    if as_json:
+        print_json(result.to_dict())
+        return
+    rows = (
+        (each.name, each.kind, f"{each.mean_shift:.3g}", f"{each.variance_ratio or 1:.3g}")
+        for each in result.norms
+    )
+    print_table(("name", "kind", "mean moved by", "variance changed by a factor of"), rows)
+    for warning in result.warnings:
+        say(f"warning: {warning}", "yellow")
+    say(f"Wrote {output}. Norms calibrated: {len(result.norms)}. Batches: {result.batches}.")

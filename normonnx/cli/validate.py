@@ -1,0 +1,117 @@
+"""`normonnx validate`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from normonnx.choices import Runtime
+from normonnx.cli.common import AsJson, ModelPath, print_json, print_table, say
+from normonnx.cli.feeds import Inputs, Seed, ShapeTexts, parse_shapes
+from normonnx.errors import ModelError, ValidationError
+from normonnx.progress import showing_progress
+
+if TYPE_CHECKING:
+    from normonnx.validation.compare import Check
+    from normonnx.validation.report import Report, Verdict
+
+_STYLES = {"passed": None, "failed": "red", "not comparable": "yellow", "cannot run": "red"}
+_MOST_ROWS, _MOST_NOTES = 20, 5
+
+
+def command(
+    model: ModelPath,
+    against: Annotated[
+        Path | None, typer.Option(metavar="ORIGINAL", help="A model that must give the same.")
+    ] = None,
+    runtime: Annotated[
+        list[Runtime] | None, typer.Option(help="May be repeated. The default is ort-cpu.")
+    ] = None,
+    inputs: Inputs = None,
+    shape: ShapeTexts = None,
+    seed: Seed = 0,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            help="The largest error, as a share of a tensor's largest value. By default it "
+            "follows the type and the conditioning."
+        ),
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page with charts too.")
+    ] = None,
+    show_all: Annotated[bool, typer.Option("--all", help="List every check.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check each norm and the outputs, and name what is off."""
+    from normonnx.validation.compare import Status
+    from normonnx.validation.validate import validate
+
+    with showing_progress():
+        report = validate(
+            model,
+            against=against,
+            runtimes=runtime or [Runtime.ORT_CPU],
+            inputs=inputs,
+            shapes=parse_shapes(shape),
+            seed=seed,
+            tolerance=tolerance,
+        )
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        print_report(report, show_all)
+    if html:
+        report.save_html(html)
+    blamed = ", ".join(each.name for each in report.verdicts if each.status is report.status)
+    if report.status is Status.CANNOT_RUN:
+        raise ModelError(f"the model cannot run, so it was not validated ({blamed})")
+    if report.status is Status.NOT_COMPARABLE:
+        raise ValidationError(f"nothing could be compared ({blamed})")
+    if not report.passed:
+        raise ValidationError(f"validation failed ({blamed})")
+
+
+def print_report(report: Report, show_all: bool = False) -> None:
+    for index, verdict in enumerate(report.verdicts):
+        if index:
+            say()
+        _print_verdict(verdict, show_all, names_feeds=len(report.inputs) > 1)
+    for warning in report.warnings:
+        say(f"warning: {warning}", "yellow")
+
+
+def _print_verdict(verdict: Verdict, show_all: bool, names_feeds: bool) -> None:
+    say(f"{verdict.name}: {verdict.status}", f"bold {_STYLES[verdict.status] or 'green'}")
+    if verdict.error:
+        say(verdict.error)
+    if not verdict.checks:
+        return
+    groups: dict[object, list[Check]] = {}
+    is_short = show_all or len(verdict.checks) <= _MOST_ROWS
+    seen: Counter[str] = Counter()
+    for index, check in enumerate(verdict.checks):
+        seen[check.status] += 1
+        stands_alone = is_short or (check.status != "passed" and seen[check.status] <= _MOST_NOTES)
+        groups.setdefault(index if stands_alone else (check.kind, check.status), []).append(check)
+    print_table(
+        ("name", "kind", "error", "tolerance", "result"),
+        map(_row, groups.values()),
+        (_STYLES[checks[0].status] for checks in groups.values()),
+    )
+    for checks in (verdict.norms, verdict.outputs):
+        notable = sorted((c for c in checks if c.status != "passed"), key=lambda c: not c.failed)
+        for check in notable if show_all else notable[:_MOST_NOTES]:
+            say(f"On {check.feeds}, {check}" if names_feeds and check.failed else check)
+        if not show_all and len(notable) > _MOST_NOTES:
+            say(f"... and {len(notable) - _MOST_NOTES} more, which --all lists.")
+
+
+def _row(checks: list[Check]) -> tuple[str, ...]:
+    worst = max(checks, key=lambda check: check.error or 0)
+    name = worst.name if len(checks) == 1 else f"{worst.name} (the worst of {len(checks)})"
+    numbers = ("" if each is None else f"{each:.1e}" for each in (worst.error, worst.tolerance))
+    return name, worst.kind, *numbers, worst.status

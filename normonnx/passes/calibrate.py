@@ -1,0 +1,126 @@
+"""Estimating stored statistics again. Over batches B of m values per channel:
+
+    mean = mean over B of μ_B          var = mean over B of m / (m - 1) · σ_B²
+
+Meanwhile every norm uses its batch's own μ_B and σ_B², as in training.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from normonnx.errors import InputError, ModelError
+from normonnx.files import PathLike
+from normonnx.graph.graph import Graph
+from normonnx.graph.load import Model, ModelSource, load
+from normonnx.graph.save import save
+from normonnx.passes.statistics import Holder, holders, measuring_model
+from normonnx.progress import track
+from normonnx.validation.inputs import FeedSource, read_feeds
+from normonnx.validation.runners import open_unoptimized
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    name: str
+    kind: str
+    #: The largest change of a channel's mean.
+    mean_shift: float
+    #: The new variance over the old, for the channel that changed most. None for mean-only.
+    variance_ratio: float | None
+
+
+@dataclass(frozen=True)
+class Calibration:
+    stored: Model
+    norms: list[Calibrated]
+    batches: int
+    warnings: list[str]
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        return self.stored.embedded()
+
+    def save(self, path: PathLike) -> None:
+        save(self.stored, path)
+
+    def to_dict(self) -> dict[str, Any]:
+        norms = list(map(asdict, self.norms))
+        return {"batches": self.batches, "norms": norms, "warnings": self.warnings}
+
+
+@dataclass
+class _Sums:
+    batches: int = 0
+    #: The sums of the batches' means and of their unbiased variances.
+    totals: dict[str, Any] = field(default_factory=lambda: {"mean": 0.0, "var": 0.0})
+
+    def add(self, mean: np.ndarray, var: np.ndarray, count: int) -> None:
+        self.batches += 1
+        self.totals["mean"] += mean
+        self.totals["var"] += var * count / max(count - 1, 1)
+
+
+def calibrate(model: ModelSource, data: FeedSource) -> Calibration:
+    """`data` is a folder of .npz batches, which are read one at a time, or a list of feeds."""
+    if data is None:
+        raise InputError("calibrating needs data: a folder of .npz batches, or a list of feeds")
+    model = load(model)
+    graph = Graph(model.copy())
+    found, warnings = holders(graph)
+    if not found:
+        raise ModelError("; ".join(["the model has no stored statistics to calibrate", *warnings]))
+    taps = measuring_model(model)
+    feeds = read_feeds(taps.model, data)
+    run, sums, batches = open_unoptimized(taps.model), [_Sums() for _ in found], 0
+    for label in track(feeds.sources, "Calibrating"):
+        given = feeds.read(label)
+        try:
+            results = run(given)
+        except ModelError as error:
+            raise InputError(f"{label}: {error}") from error
+        seen: list[tuple[Any, ...]] = [
+            (i, *each.values()) for i in range(len(found)) for each in taps.read(i, given, results)
+        ]
+        if flaw := next(_flaws(label, found, seen), None):
+            warnings.append(flaw)
+            continue
+        batches += 1
+        for index, mean, var, count in seen:
+            sums[index].add(mean, var, int(count))
+    if not batches:
+        raise InputError(f"no batch could be used: {warnings[-1]}")
+
+    norms = []
+    for holder, each in zip(found, sums, strict=True):
+        if each.batches:
+            new = {name: each.totals[name] / each.batches for name in holder.current}
+            norms.append(_change(holder, new))
+            holder.store(new)
+        else:
+            warnings.append(f"{holder.name!r} was left as it is: no batch reaches it")
+    return Calibration(graph.finish(), norms, batches, warnings)
+
+
+def _flaws(label: str, found: Sequence[Holder], seen: Sequence[tuple[Any, ...]]) -> Iterator[str]:
+    for index, mean, var, count in seen:
+        holder = found[index]
+        if count < len(holder.current):
+            yield f"{label} was left out: it gives {holder.name!r} too few values per channel"
+        elif not np.isfinite(mean + var).all():
+            raise InputError(f"{label}: the input of {holder.name!r} holds NaN or infinity")
+
+
+def _change(holder: Holder, new: dict[str, np.ndarray]) -> Calibrated:
+    old, ratio = holder.current, None
+    if "var" in new:
+        tiny = max(holder.match.norm.epsilon, 1e-30)
+        ratios = (new["var"] + tiny) / (np.abs(old["var"]) + tiny)
+        ratio = float(ratios[np.abs(np.log(ratios)).argmax()])
+    shift = float(np.abs(new["mean"] - old["mean"]).max())
+    return Calibrated(holder.name, f"{holder.match.norm.kind} norm", shift, ratio)

@@ -1,0 +1,195 @@
+"""The stored statistics of a graph: finding them, replacing them, and measuring a batch's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from normonnx import ops
+from normonnx.emit.builder import Builder
+from normonnx.emit.primitives import emit_primitives
+from normonnx.emit.standard import emit_standard
+from normonnx.errors import InputError
+from normonnx.graph.functions import walk
+from normonnx.graph.graph import Graph, delete_where
+from normonnx.graph.load import Model
+from normonnx.graph.nodes import Node, Value
+from normonnx.recognize import rules
+from normonnx.recognize.affine import read_stored
+from normonnx.recognize.match import Match
+from normonnx.tensors import FLOAT64, Operand, Tensor, is_float, shape_of
+from normonnx.validation.sites import all_norms
+from normonnx.validation.taps import Subject, Taps, can_tap
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A norm with stored statistics."""
+
+    graph: Graph
+    match: Match
+    #: Its mean and, if it has one, its variance.
+    current: dict[str, np.ndarray]
+
+    @property
+    def name(self) -> str:
+        return " > ".join(filter(None, (self.match.nodes[-1].scope.path, self.match.label)))
+
+    def store(self, statistics: Mapping[str, np.ndarray]) -> None:
+        """An initializer that nothing else reads keeps its name."""
+        node, remaining = self.match.nodes[-1], dict(statistics)
+        slots = _slots(node)
+        for name, array in statistics.items():
+            value = node.inputs[slots[name]] if slots else self.match.output
+            with np.errstate(over="ignore"):
+                rounded = array.astype(value.dtype)
+            if not np.isfinite(rounded).all():
+                raise InputError(f"the new {name} of {self.name!r} does not fit {value.dtype}")
+            is_own = [*value.readers] == [node] and node.inputs.count(value) == 1
+            if value.initializer is not None and is_own and not value.is_output:
+                value.initializer.CopyFrom(self.graph.model.weights.store(value.name, rounded))
+                del remaining[name]
+        if remaining:
+            self.rewrite(self.builder(), remaining)
+
+    def builder(self) -> Builder:
+        return Builder(self.graph.opset, self.graph.fresh, f"{self.match.label}/")
+
+    def rewrite(self, b: Builder, statistics: Mapping[str, Operand]) -> None:
+        """An op gets other inputs. Arithmetic is written anew: its constants may be products."""
+        match, node = self.match, self.match.nodes[-1]
+        if slots := _slots(node):
+            proto = onnx.NodeProto()
+            proto.CopyFrom(node.proto)
+            for name, operand in statistics.items():
+                proto.input[slots[name]] = b.tensor(operand, node.inputs[slots[name]].dtype, name)
+            b.nodes.append(proto)
+        else:
+            has_op = any(each.op in rules.NORM_OPS for each in match.nodes)
+            emit, dtype = emit_standard if has_op else emit_primitives, match.output.dtype
+            x = Tensor(b.tensor(match.x, dtype), dtype, match.x.shape)
+            b.rename(emit(b, match.norm.with_parameters(**statistics), x)[0], match.output.name)
+        self.graph.replace(match.nodes, b.nodes, b.data)
+
+
+def holders(graph: Graph) -> tuple[list[Holder], list[str]]:
+    """Also returns a warning for each norm whose statistics cannot be estimated."""
+    nodes = [node for node in graph.nodes() if node.op == "BatchNormalization"]
+    nodes = [node for node in nodes if not rules.is_training(node)]
+    found, warnings = [], []
+    # An op is read alone, even as the half of a batch-instance norm.
+    matches = [match for match in all_norms(graph)[0] if set(match.nodes).isdisjoint(nodes)]
+    for node in nodes:
+        # The rank does not matter here.
+        if match := read_stored(graph, node, node.inputs[0].rank or 2):
+            matches.append(match)
+        else:
+            warnings.append(f"{node.label!r} was left as it is: its inputs do not fit the op")
+    for match in sorted(matches, key=lambda match: match.nodes[-1].position):
+        parameters = match.norm.parameters
+        current = {n: _array(graph, parameters[n]) for n in ("mean", "var") if n in parameters}
+        holder = Holder(graph, match, {n: each for n, each in current.items() if each is not None})
+        reason = match.obstacle
+        if not match.has_true_statistics:
+            reason = "its statistics are merged into other constants"
+        elif len(holder.current) < len(current):
+            reason = "its statistics are not stored in the model"
+        elif not can_tap(graph, match.nodes[-1].scope):
+            reason = "its input cannot be read out of its subgraph"
+        if current and reason:
+            warnings.append(f"{holder.name!r} was left as it is: {reason}")
+        elif current:
+            found.append(holder)
+    return found, warnings
+
+
+def measuring_model(model: Model) -> Taps:
+    """Each of the `holders` uses its batch's mean and variance, and gives them out with m."""
+    graph = Graph(model.copy())
+    found = holders(graph)[0]
+    names = [_measure(holder) for holder in found]
+    graph = Subject(graph.finish(close_calls=False)).graph
+    values = {name: (s, value) for s in graph.scopes for name, value in s.values.items()}
+    taps = Taps(graph, [(values[each[0]][0], [values[n][1] for n in each]) for each in names])
+    proto = taps.model.proto.graph
+    del proto.output[: len(model.proto.graph.output)]
+    _drop_unneeded(proto)
+    freed = taps.model.copy()
+    _free_batch(freed.proto.graph)
+    if not _fixes_batch(Graph(freed.copy())):
+        taps.model = freed
+    return taps
+
+
+def _slots(node: Node) -> dict[str, int]:
+    """The positions of an op's parameters among its inputs. Empty for arithmetic."""
+    if node.op != "BatchNormalization" and node.proto.domain != ops.DOMAIN:
+        return {}
+    op = ops.OPS.get(node.proto.op_type, ops.OPS["BatchNorm"])
+    return {name: index for index, name in enumerate(op.parameters, 1)}
+
+
+def _array(graph: Graph, operand: Operand) -> np.ndarray | None:
+    """An initializer that the caller may override counts too."""
+    if isinstance(operand, Value) and operand.initializer is not None:
+        return graph.model.weights.read(operand.initializer).astype(FLOAT64)
+    return operand if isinstance(operand, np.ndarray) else None
+
+
+def _measure(holder: Holder) -> list[str]:
+    """Returns the names of the batch's mean, variance and count, in float64."""
+    b, match = holder.builder(), holder.match
+    # (N, C, S) at any rank.
+    x = b.op("Reshape", b.tensor(match.x, FLOAT64), b.ints([0, 0, -1]))
+    means = b.reduce("ReduceMean", x, [0, 2])
+    centred = b.op("Sub", x, means)
+    variances = b.reduce("ReduceMean", b.op("Mul", centred, centred), [0, 2])
+    mean, var = (b.op("Reshape", each, b.ints([-1])) for each in (means, variances))
+    count = b.op("Div", b.op("Size", x), b.op("Size", mean))
+    old = max(holder.current.values(), key=np.ndim)
+    shape = shape_of(old) or match.output.shape[1:2]  # type: ignore[index]
+    batch = {"mean": Tensor(mean, FLOAT64, shape), "var": Tensor(var, FLOAT64, shape)}
+    holder.rewrite(b, {name: batch[name] for name in holder.current})
+    return [mean, var, count]
+
+
+def _drop_unneeded(graph: onnx.GraphProto) -> None:
+    needed = {info.name for info in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+            continue
+        for node in walk([graph.node[index]]):
+            needed.update(filter(None, (*node.input, *node.output)))
+            needed.update(info.name for each in node.attribute for info in each.g.output)
+    inputs = {info.name for info in graph.input}
+    delete_where(
+        graph.initializer, lambda each: each.name not in needed and each.name not in inputs
+    )
+
+
+def _fixes_batch(graph: Graph) -> bool:
+    """A Reshape to a fixed first size may mix the samples of another batch size, with no error."""
+    reshapes = (n for n in graph.nodes() if n.op == "Reshape" and not n.inputs[0].is_constant)
+    targets = (graph.constants.sizes(n.input(1)) for n in reshapes if is_float(n.output.dtype))
+    firsts = (target.flat[0] for target in targets if target is not None and target.size)
+    return any(isinstance(size, int) and size > 0 for size in firsts)
+
+
+def _free_batch(graph: onnx.GraphProto) -> None:
+    """Let a model that was exported for one batch size take any."""
+    stored = {tensor.name for tensor in graph.initializer}
+    for info in graph.input:
+        if info.name not in stored and len(dims := info.type.tensor_type.shape.dim) > 1:
+            dims[0].Clear()
+    pending = [graph]
+    while pending:
+        scope = pending.pop()
+        del scope.value_info[:]
+        for info in scope.output if scope is graph else (*scope.input, *scope.output):
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+        pending += [a.g for node in scope.node for a in node.attribute if a.HasField("g")]

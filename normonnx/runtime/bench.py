@@ -1,0 +1,117 @@
+"""Timing a model before and after `optimize`, on ONNX Runtime's CPU provider."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import tempfile
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from normonnx.choices import Target
+from normonnx.errors import InputError
+from normonnx.graph.graph import Graph
+from normonnx.graph.load import Model, ModelSource, load
+from normonnx.passes.optimize import optimize
+from normonnx.progress import track
+from normonnx.runtime.ort import open_session, translating_errors
+from normonnx.timing import time_interleaved
+from normonnx.validation.generate import Shapes
+from normonnx.validation.inputs import Feeds, FeedSource, read_feeds
+from normonnx.validation.runners import quiet_options
+from normonnx.validation.sites import all_norms
+
+_PROFILED_RUNS = 5
+_MARK = "norm!"
+# ONNX Runtime names the nodes that it makes itself, out of a function or of a BatchNormalization.
+_IS_NORM = re.compile(rf"{_MARK}|_inlfunc_\w*Norm|_bn_nchwc")
+# Their time is that of the nodes in their bodies, which are listed too.
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    #: The median of a run.
+    seconds: float
+    #: The interquartile range, as a share of the median.
+    spread: float
+    runs: int
+    speedup: float
+    #: The share of the nodes' time that norms take, by ONNX Runtime's profiler.
+    norm_share: float
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    versions: list[Version]
+    shapes: dict[str, tuple[int, ...]]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def bench(
+    model: ModelSource,
+    inputs: FeedSource = None,
+    *,
+    shapes: Shapes | None = None,
+    seed: int = 0,
+    threads: int = 0,
+    seconds: float = 2.0,
+) -> Benchmark:
+    """Time the original, `standard` and `kernels` in turns, on the first of the inputs."""
+    if not 0 <= threads <= 1024:
+        raise InputError(f"threads must be from 0 to 1024, not {threads}")
+    if not 0 < seconds < math.inf:
+        raise InputError(f"seconds must be a positive number, not {seconds}")
+    models = {"original": load(model)}
+    feeds = next(iter(read_feeds(models["original"], inputs, shapes, seed)))
+    for target in (Target.STANDARD, Target.KERNELS):
+        models[target.value] = optimize(models["original"], target=target).stored
+    with translating_errors("ONNX Runtime cannot run the model"):
+        shares = {n: _norm_share(models[n], feeds, threads) for n in track(models, "Profiling")}
+        sessions = {name: open_session(each, _options(threads)) for name, each in models.items()}
+        calls = {name: partial(session.run, None, feeds) for name, session in sessions.items()}
+        timings = time_interleaved(calls, seconds)
+    before = timings["original"].median
+    versions = [
+        Version(name, each.median, each.spread, each.calls, before / each.median, shares[name])
+        for name, each in timings.items()
+    ]
+    return Benchmark(versions, {name: np.shape(value) for name, value in feeds.items()})
+
+
+def _options(threads: int) -> ort.SessionOptions:
+    options = quiet_options()
+    options.intra_op_num_threads = threads
+    return options
+
+
+def _norm_share(model: Model, feeds: Feeds, threads: int) -> float:
+    """A norm that ONNX Runtime folds into its neighbour takes no time."""
+    graph = Graph(model.copy())
+    marked = {node for match in all_norms(graph)[0] for node in match.nodes}
+    for index, node in enumerate(graph.nodes()):
+        node.proto.name = f"{_MARK * (node in marked)}{index}"
+    with tempfile.TemporaryDirectory() as folder:
+        options = _options(threads)
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        session = open_session(graph.finish(close_calls=False), options)
+        for _ in range(1 + _PROFILED_RUNS):
+            session.run(None, feeds)
+        events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
+    warm = next(each["ts"] + each["dur"] for each in events if each["name"] == "model_run")
+    spent: dict[bool, int] = defaultdict(int)
+    for each in events:
+        op = each["args"].get("op_name")
+        if each["name"].endswith("_kernel_time") and each["ts"] >= warm and op not in _CONTROL_FLOW:
+            spent["Norm" in op or bool(_IS_NORM.search(each["name"]))] += each["dur"]
+    return spent[True] / (sum(spent.values()) or 1)

@@ -1,0 +1,171 @@
+"""Outputs against the baseline, and two models against each other."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import TARGETS, noise, parse, positive, statistics
+
+import normonnx
+from normonnx.graph.load import load
+from normonnx.validation.against import require_same
+from normonnx.validation.compare import compare
+
+WIDTH = 8
+
+
+def tower(depth, perturbed=None, by=0.1, damping=1.0):
+    lines = [
+        f"[dense{i}] p{i} = MatMul(h{i}, w{i})\n r{i} = Add(p{i}, h{i})\n"
+        f"h{i + 1} = LayerNormalization(r{i}, s)"
+        for i in range(depth)
+    ]
+    weights = {f"w{i}": noise(WIDTH, WIDTH, seed=i) / 20 for i in range(depth)}
+    if perturbed is not None:
+        weights[f"w{perturbed}"][2, 3] += by
+    text = "\n".join([*lines, f"damped = Mul(h{depth}, damping)\n y = Add(damped, h0)"])
+    header = f"g (float[4, {WIDTH}] h0) => (float[4, {WIDTH}] y)"
+    return parse(f"{header} {{ {text} }}", s=np.ones(WIDTH), damping=damping, **weights)
+
+
+def conv_bn(epsilon):
+    return parse(
+        f"""g (float[2, 4, 6, 6] x) => (float[2, 4, 4, 4] y) {{
+            c = Conv(x, w)
+            [bn] n = BatchNormalization<epsilon = {epsilon}>(c, s, b, m, v)
+            y = Relu(n)
+        }}""",
+        w=noise(4, 4, 3, 3),
+        **statistics(4),
+    )
+
+
+def with_tail(tail, first="n = LayerNormalization(x, s)", **arrays):
+    text = f"g (float[4, 64] x) => (float[4, 64] y) {{ {first}\n {tail} }}"
+    return parse(text, **{"s": positive(64)} | arrays)
+
+
+def test_a_changed_epsilon_is_named():
+    (failure,) = normonnx.validate(conv_bn(0.06), against=conv_bn(0.05)).failures
+    assert failure.place.startswith("BatchNormalization 'bn'")
+    assert failure.cause == "its epsilon is 0.06, and was 0.05"
+
+
+@settings(max_examples=6, deadline=None, derandomize=True)
+@given(layer=st.integers(0, 49))
+def test_a_perturbed_weight_is_named_at_any_depth(layer):
+    (failure,) = normonnx.validate(tower(50, layer), against=tower(50)).failures
+    assert failure.place.startswith(f"MatMul 'dense{layer}'")
+    assert f"'w{layer}' changed: element [2, 3]" in failure.cause
+
+
+def test_a_single_edit_is_found_although_later_layers_damp_it():
+    report = normonnx.validate(tower(4, 1, damping=1e-6), against=tower(4, damping=1e-6))
+    output, tensor = report.verdicts[0].outputs
+    assert output.status == "passed"
+    assert tensor.place.startswith("MatMul 'dense1'")
+    assert not report.passed
+
+
+def test_edits_that_make_up_for_each_other_pass():
+    def scaled(by):
+        return with_tail("r = Relu(n)\n y = Div(r, by)", s=positive(64) * by, by=by)
+
+    assert normonnx.validate(scaled(4.0), against=scaled(1.0)).passed
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_optimized_model_is_the_same(target):
+    for original in (conv_bn(0.05), tower(3)):
+        changed = normonnx.optimize(original, target=target).model
+        assert normonnx.validate(changed, against=original).passed
+        assert "1 output is the same" in require_same(load(original), load(changed), None)
+
+
+def test_require_same_names_the_place():
+    with pytest.raises(normonnx.ValidationError, match="begins at BatchNormalization 'bn'"):
+        require_same(load(conv_bn(0.05)), load(conv_bn(0.06)), {"x": noise(2, 4, 6, 6)})
+
+
+def test_a_fold_by_the_runtime_that_overflows_is_found_in_the_untouched_model():
+    arrays = {"w": np.full((2, 2, 1, 1), 30), "s": [1, 12], "b": [0, 0], "m": [0, 0], "v": [1, 0]}
+    model = parse(
+        """g (float16[1, 2, 3, 3] x) => (float16[1, 2, 3, 3] y) {
+            [conv] c = Conv(x, w)
+            y = BatchNormalization(c, s, b, m, v)
+        }""",
+        **{name: np.float16(value) for name, value in arrays.items()},
+    )
+    report = normonnx.validate(model, inputs={"x": np.float16(positive(1, 2, 3, 3) / 200)})
+    assert report.verdicts[0].norms[0].status == "passed"
+    (failure,) = report.failures
+    assert failure.place == "Conv 'conv'"
+
+
+def random_tail(seed, **arrays):
+    return with_tail(f"r = RandomNormalLike<seed = {seed}.0>(n)\n y = Add(n, r)", **arrays)
+
+
+def test_a_random_output_is_not_comparable_but_what_comes_before_is():
+    against, runtime = normonnx.validate(random_tail(1), against=random_tail(2)).verdicts
+    output, tensor = against.outputs
+    assert "random" in output.cause
+    assert (output.status, tensor.name, tensor.status) == ("not comparable", "n", "passed")
+    assert runtime.norms[0].status == "passed"
+
+    changed = random_tail(1, s=positive(64, seed=1))
+    (failure,) = normonnx.validate(changed, against=random_tail(2)).failures
+    assert failure.name == "n"
+
+
+def test_a_chaotic_output_is_not_comparable():
+    original = with_tail("large = Mul(n, k)\n y = Sin(large)", k=1e7)
+    changed = normonnx.optimize(original, target="kernels").model
+    report = normonnx.validate(changed, against=original)
+    assert report.passed
+    assert "chaotic" in report.verdicts[0].outputs[0].cause
+
+
+def test_chaos_does_not_excuse_nan():
+    original = with_tail("large = Mul(n, k)\n y = Sin(large)", k=1e7)
+    changed = with_tail("large = Mul(n, k)\n y = Sqrt(large)", k=1e7)
+    assert normonnx.validate(changed, against=original).failures
+
+
+def test_a_check_that_compared_nothing_does_not_pass():
+    model = parse("g (float[N] x) => (float[N] y) { y = Log(x) }")
+    for x in (np.zeros(0, np.float32), np.full(3, -1, np.float32)):
+        report = normonnx.validate(model, inputs={"x": x})
+        assert report.status == "not comparable"
+        assert not report
+
+
+def test_models_with_other_inputs_are_refused():
+    with pytest.raises(normonnx.InputError, match="different inputs"):
+        normonnx.validate(tower(1), against=conv_bn(0.05))
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "status"),
+    [
+        ([1.0, 2.0001], [1.0, 2.0], "passed"),
+        ([1.0, 2.001], [1.0, 2.0], "failed"),
+        ([1.0, np.nan], [1.0, 2.0], "failed"),
+        ([1.0, np.inf], [1.0, 2.0], "failed"),
+        ([1.0, -np.inf], [1.0, -np.inf], "passed"),
+        ([1.0, np.inf], [1.0, -np.inf], "failed"),
+        ([1.5, -3e38], [1.0, -3e38], "failed"),
+        ([0.0, 0.0], [0.0, 0.0], "passed"),
+        ([0.0, 0.1], [0.0, 0.0], "failed"),
+        ([[1.0]], [1.0], "failed"),
+        (3.0, 3.0, "passed"),
+        (np.inf, 3.0, "failed"),
+    ],
+)
+def test_compare(found, expected, status):
+    assert compare("", "", np.float32(found), np.float32(expected)).status == status
+
+
+def test_integers_must_be_equal():
+    check = compare("", "", np.array([5, 1_000_001]), np.array([5, 1_000_000]))
+    assert check.where == "element [1] is 1000001, not 1000000"

@@ -1,0 +1,90 @@
+"""The command, and the three forms of its report."""
+
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import onnx
+import pytest
+from support import noise, parse, statistics
+
+NAME = "<script>alert(1)</script> [bold]é"
+
+
+@pytest.fixture(autouse=True)
+def models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path, epsilon in (("a.onnx", 0.05), ("b.onnx", 0.06)):
+        node = f"y = BatchNormalization<epsilon = {epsilon}>(x, s, b, m, v)"
+        model = parse(f"g (float[N, 4] x) => (float[N, 4] y) {{ {node} }}", **statistics(4))
+        model.graph.node[0].name = NAME
+        onnx.save(model, path)
+
+
+def test_a_pass(cli):
+    status, out, err = cli("validate", "a.onnx", "--shape", "N=3")
+    assert (status, err) == (0, "")
+    assert "ort-cpu: passed" in out
+    assert NAME in out
+
+
+def test_a_failure_says_how_far_where_and_why(cli):
+    status, out, _ = cli("validate", "b.onnx", "--against", "a.onnx")
+    assert status == 1
+    for part in ("is off by", "element [", "It passes at", NAME, "epsilon is 0.06, and was 0.05"):
+        assert part in out
+    assert cli("validate", "b.onnx", "--against", "a.onnx", "--tolerance", "0.1")[0] == 0
+
+
+def test_json(cli):
+    status, out, _ = cli("validate", "b.onnx", "--against", "a.onnx", "--json")
+    report = json.loads(out, parse_constant=pytest.fail)
+    assert (status, report["passed"]) == (1, False)
+    against, runtime = report["verdicts"]
+    assert against["outputs"][0]["passes_at"] > against["outputs"][0]["error"] > 1e-4
+    assert (runtime["name"], runtime["norms"][0]["name"]) == ("ort-cpu", NAME)
+
+
+def test_the_page_is_self_contained_and_names_stay_text(cli, tmp_path):
+    cli("validate", "b.onnx", "--against", "a.onnx", "--html", "report.html")
+    tags, links, texts, parser = [], [], [], HTMLParser()
+
+    def start(tag, attributes):
+        tags.append(tag)
+        links.extend(value for key, value in attributes if key in ("src", "href"))
+
+    parser.handle_starttag, parser.handle_data = start, texts.append
+    parser.feed((tmp_path / "report.html").read_text())
+    assert (tags.count("svg"), tags.count("circle"), tags.count("rect")) == (2, 1, 2)
+    assert "script" not in tags
+    assert all(link.startswith("data:") for link in links)
+    assert NAME in texts
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.onnx"], "cannot read"),
+        (["a.onnx", "--against", "missing.onnx"], "cannot read"),
+        (["a.onnx", "--shape", "N=many"], "a shape is written like"),
+        (["a.onnx", "--inputs", "wide.npz"], "must be float32"),
+        (["a.onnx", "--inputs", "a.onnx"], "not an .npz file"),
+        (["a.onnx", "--html", "missing/report.html"], "cannot write"),
+        (["unknown.onnx"], "cannot run"),
+    ],
+)
+def test_bad_input(cli, arguments, message):
+    np.savez("wide.npz", x=noise(2, 4).astype(np.float64))
+    text = "g (float[2] x) => (float[2] y) { y = acme.Mystery(x) }"
+    onnx.save(parse(text, domains=', "acme" : 1'), "unknown.onnx")
+    status, _, err = cli("validate", *arguments)
+    assert status == 2
+    assert message in err
+    assert len(err.splitlines()) == 1
+
+
+def test_nothing_compared_is_no_pass(cli):
+    np.savez("empty.npz", x=noise(0, 4))
+    status, _, err = cli("validate", "a.onnx", "--inputs", "empty.npz")
+    assert status == 1
+    assert "nothing could be compared" in err

@@ -1,0 +1,80 @@
+"""OpenVINO and tract, for real."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import onnx
+import onnxruntime as ort
+import pytest
+from support import FORMS, KINDS, exported, noise, parse, statistics
+
+import normonnx
+from normonnx.graph import save
+
+EXTRAS = [
+    pytest.param(name, marks=pytest.mark.skipif(not find_spec(name), reason=f"needs {name}"))
+    for name in ("openvino", "tract")
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("runtime", EXTRAS)
+def test_every_export_passes(runtime, kind, form):
+    model, _ = exported(kind, (2, 8, 5, 6), form, declared=(2, 8, "H", 6))
+    feeds = [{"x": noise(2, 8, 5, 6)}, {"x": noise(2, 8, 3, 6)}]
+    (verdict,) = normonnx.validate(model, runtimes=runtime, inputs=feeds).verdicts
+    assert not verdict.error
+    assert [check.status for check in verdict.checks] == ["passed", "passed"]
+
+
+@pytest.mark.parametrize("runtime", ["ort-cpu", *EXTRAS])
+def test_a_model_that_cannot_be_loaded_does_not_pass(runtime):
+    text = "g (float[2, 4] x) => (float[2, 4] y) { y = acme.Mystery(x) }"
+    report = normonnx.validate(parse(text, domains=', "acme" : 1'), runtimes=runtime)
+    assert report.status == "cannot run"
+    assert "Mystery" in report.verdicts[0].error
+
+
+@pytest.mark.parametrize("runtime", ["ort-cpu", *EXTRAS])
+def test_models_past_the_size_of_a_protobuf(runtime, tmp_path, monkeypatch):
+    monkeypatch.setattr(save, "LARGEST_EMBEDDED", 1000)
+    model = parse(
+        """g (float[2, 64] x) => (float[2, 64] y) {
+            h = MatMul(x, w)
+            y = BatchNormalization(h, s, b, m, v)
+        }""",
+        w=noise(64, 64),
+        **statistics(64),
+    )
+    onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=True)
+    assert normonnx.validate(path, against=path, runtimes=runtime).passed
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "tract"])
+def test_a_missing_runtime_says_what_to_install(runtime, monkeypatch):
+    monkeypatch.setitem(sys.modules, runtime, None)
+    with pytest.raises(normonnx.RuntimeUnavailableError, match=f"pip install {runtime}"):
+        normonnx.validate(normonnx.export("rms", (2, 4)), runtimes=runtime)
+
+
+def test_cuda_never_falls_back_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(normonnx.RuntimeUnavailableError, match="onnxruntime-gpu"):
+        normonnx.validate(normonnx.export("rms", (2, 4)), runtimes="ort-cuda")
+
+
+@pytest.mark.parametrize("runtime", ["ort-cpu", *EXTRAS])
+def test_no_telemetry(runtime, tmp_path):
+    """Both ONNX Runtime and OpenVINO begin by writing an id into the home folder."""
+    script = (
+        "import sys, normonnx\n"
+        f"assert normonnx.validate(normonnx.export('rms', (2, 4)), runtimes='{runtime}')\n"
+        "assert 'openvino_telemetry' not in sys.modules"
+    )
+    kept = {name: value for name, value in os.environ.items() if name.startswith("NORMONNX")}
+    environment = kept | {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    assert not list(tmp_path.iterdir())
