@@ -31,18 +31,19 @@ def cut_weights(data: mmap, smallest: int, stand_in: Callable[[int, int], bytes]
     """A model's bytes, with `stand_in(offset, length)` for each large initializer's raw data."""
 
     def rewrite(start: int, end: int, path: tuple[int, ...]) -> bytes:
-        pieces, copied = [], start
+        pieces, stand_ins, copied = [], [], start
         for number, field_start, body, field_end in _delimited_fields(data, start, end):
             if number != path[0] or field_end - body < smallest:
                 continue
             pieces.append(data[copied:field_start])
             if len(path) == 1:
-                pieces.append(stand_in(body, field_end - body))
+                stand_ins.append(stand_in(body, field_end - body))
             else:
                 inner = rewrite(body, field_end, path[1:])
                 pieces += [header(number, len(inner)), inner]
             copied = field_end
-        return b"".join([*pieces, data[copied:end]])
+        # Last, since a later field wins, and the tensor may state its data_location as DEFAULT.
+        return b"".join([*pieces, data[copied:end], *stand_ins])
 
     return rewrite(0, len(data), (GRAPH, INITIALIZER, RAW_DATA))
 

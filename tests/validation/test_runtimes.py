@@ -78,3 +78,10 @@ def test_no_telemetry(runtime, tmp_path):
     environment = kept | {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_whose_external_data_was_embedded_again(tmp_path):
+    """onnx then writes data_location out, after the data."""
+    onnx.save(normonnx.export("rms", (2, 512)), tmp_path / "a.onnx", save_as_external_data=True)
+    onnx.save(onnx.load(tmp_path / "a.onnx"), tmp_path / "b.onnx")
+    assert normonnx.validate(tmp_path / "b.onnx").passed
