@@ -80,8 +80,7 @@ def print_report(report: Report, show_all: bool = False) -> None:
         if index:
             say()
         _print_verdict(verdict, show_all, names_feeds=len(report.inputs) > 1)
-    for warning in report.warnings:
-        say(f"warning: {warning}", "yellow")
+    _print_notes([f"warning: {warning}" for warning in report.warnings], show_all, "yellow")
 
 
 def _print_verdict(verdict: Verdict, show_all: bool, names_feeds: bool) -> None:
@@ -104,10 +103,16 @@ def _print_verdict(verdict: Verdict, show_all: bool, names_feeds: bool) -> None:
     )
     for checks in (verdict.norms, verdict.outputs):
         notable = sorted((c for c in checks if c.status != "passed"), key=lambda c: not c.failed)
-        for check in notable if show_all else notable[:_MOST_NOTES]:
-            say(f"On {check.feeds}, {check}" if names_feeds and check.failed else check)
-        if not show_all and len(notable) > _MOST_NOTES:
-            say(f"... and {len(notable) - _MOST_NOTES} more, which --all lists.")
+        notes = [f"On {c.feeds}, {c}" if names_feeds and c.failed else str(c) for c in notable]
+        _print_notes(notes, show_all)
+
+
+def _print_notes(notes: list[str], show_all: bool, style: str | None = None) -> None:
+    shown = notes if show_all else notes[:_MOST_NOTES]
+    for note in shown:
+        say(note, style)
+    if len(shown) < len(notes):
+        say(f"... and {len(notes) - len(shown)} more, which --all lists.", style)
 
 
 def _row(checks: list[Check]) -> tuple[str, ...]:

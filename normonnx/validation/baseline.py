@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from normonnx.graph.load import Model
 from normonnx.tensors import is_float
 from normonnx.validation import lineage
@@ -52,7 +54,7 @@ class Baseline:
         doubted = [name for name, check in checks.items() if check.failed]
         for name, share in self._movements(feeds, doubted, expected).items():
             check, wanted = checks[name], as_array(expected[name])
-            if _is_chaos(check, share, as_array(found[name]).shape == wanted.shape):
+            if _is_chaos(check, share, as_array(found[name]), wanted):
                 size = f"moves it by {share:.2g} of its largest value"
                 how = size if math.isfinite(share) else "changes it"
                 checks[name] = check.excused(f"it is chaotic: rounding alone {how}")
@@ -103,7 +105,8 @@ class Baseline:
         return largest
 
 
-def _is_chaos(check: Check, movement: float, has_its_shape: bool) -> bool:
+def _is_chaos(check: Check, movement: float, found: np.ndarray, expected: np.ndarray) -> bool:
     """Chaos can change a shape, but it explains no NaN, and no error far beyond its own size."""
-    is_explained = not has_its_shape or (check.error or 0) <= _MARGIN**2 * movement
+    is_gradual = is_float(expected.dtype) and found.shape == expected.shape
+    is_explained = not is_gradual or (check.error or 0) < _MARGIN**2 * movement
     return movement * _MARGIN > _LARGEST_TOLERANCE and is_explained

@@ -21,6 +21,8 @@ Shapes = Mapping[str, int | Sequence[int]]
 
 MOST_GENERATED_ELEMENTS = 2**27
 _SEQUENCE, _IMAGE_SIDE, _AUDIO_SAMPLES, _SAMPLE_RATE = 16, 64, 16_000, 16_000
+#: A model that is told the sample rate takes its audio in chunks, mostly of this size.
+_NAMES_A_RATE, _AUDIO_CHUNK = re.compile("^sr$|sampl.*rate"), 512
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 
 
@@ -50,7 +52,7 @@ def generate(model: Model, shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
             values = 0
         elif re.search("position", name) and shape:
             values = np.arange(shape[-1])
-        elif re.search("^sr$|sampl.*rate", name):
+        elif _NAMES_A_RATE.search(name):
             values = _SAMPLE_RATE
         elif rows := _table_rows(graph().main.values[each.name]):
             values = rng.integers(min(rows, np.iinfo(each.dtype).max), size=shape)
@@ -83,10 +85,13 @@ def _choose_shapes(inputs: list[Input], given: Shapes) -> dict[str, tuple[int, .
                 f"{name!r} is neither an input nor one dynamic size; there are {names}"
             )
 
+    is_stream = any(_NAMES_A_RATE.search(name.lower()) for name in by_name)
+    sequence = _AUDIO_CHUNK if is_stream else _SEQUENCE
+
     def size(each: Input, axis: int, dim: int | str) -> int:
         if isinstance(dim, int):
             return dim
-        default = _default_size(each, axis, dim.lower())
+        default = _default_size(each, axis, dim.lower(), sequence)
         return default if dim == "?" else sizes.setdefault(dim, default)
 
     for each in inputs:
@@ -98,7 +103,7 @@ def _choose_shapes(inputs: list[Input], given: Shapes) -> dict[str, tuple[int, .
     return chosen
 
 
-def _default_size(each: Input, axis: int, dim: str) -> int:
+def _default_size(each: Input, axis: int, dim: str, sequence: int) -> int:
     rank = len(each.dims or ())
     # With an empty cache, a decoder's mask is as long as its ids.
     if "past" in dim and "+" not in dim:
@@ -109,7 +114,7 @@ def _default_size(each: Input, axis: int, dim: str) -> int:
         return _AUDIO_SAMPLES if rank <= 2 else _IMAGE_SIDE
     if "channel" in dim and rank == 4:
         return 3
-    return _IMAGE_SIDE if rank >= 4 else _SEQUENCE
+    return _IMAGE_SIDE if rank >= 4 else sequence
 
 
 def _table_rows(ids: Value) -> int | None:

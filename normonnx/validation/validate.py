@@ -20,6 +20,8 @@ from normonnx.validation.report import Report, Verdict
 from normonnx.validation.runners import Runner, open_unoptimized, runner_for
 from normonnx.validation.taps import Subject
 
+_GENERATED_HINT = " (The inputs were generated. If they are the cause, give shapes or real inputs.)"
+
 
 def validate(
     model: ModelSource,
@@ -62,7 +64,7 @@ def validate(
             verdict.outputs = _outputs(outputs, subject, runner, feeds)
             verdict.norms = _norms(norms, runner, feeds, warnings)
         except ModelError as error:
-            verdict.error = str(error)
+            verdict.error = f"{error}{_GENERATED_HINT if inputs is None else ''}"
         verdicts.append(verdict)
     label = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
     return Report(label, list(feeds.sources), verdicts, list(warnings.values()))
