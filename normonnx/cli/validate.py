@@ -103,7 +103,7 @@ def _print_verdict(verdict: Verdict, show_all: bool, names_feeds: bool) -> None:
     )
     for checks in (verdict.norms, verdict.outputs):
         notable = sorted((c for c in checks if c.status != "passed"), key=lambda c: not c.failed)
-        notes = [f"On {c.feeds}, {c}" if names_feeds and c.failed else str(c) for c in notable]
+        notes = [f"On {c.feeds}, {c}" if names_feeds and c.feeds else str(c) for c in notable]
         _print_notes(notes, show_all)
 
 

@@ -10,7 +10,7 @@ from normonnx.graph.load import Model
 from normonnx.progress import track
 from normonnx.validation.baseline import Baseline
 from normonnx.validation.compare import Check, Status, worse
-from normonnx.validation.edits import sole_edit
+from normonnx.validation.edits import edited_weight, sole_edit
 from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
 from normonnx.validation.locate import Rivals
 from normonnx.validation.runners import Runner, open_baseline, open_unoptimized
@@ -47,10 +47,12 @@ class OutputChecks:
         return checks
 
     def judge_edit(self, rival: Subject, runner: Runner) -> list[Check]:
-        """The result of the one node in which the models differ, which later layers may damp."""
+        """The one node in which the models differ, which the outputs need not show."""
         name = sole_edit(self._original.graph, rival.graph)
         if name is None:
             return []
+        if weight := edited_weight(self._original.graph, rival.graph, name):
+            return [weight]
         rivals = Rivals(self._baseline, rival, runner, self._feeds, next(iter(self._feeds.sources)))
         (check,) = rivals.compare([name], self._tolerance).values()
         if check.kind == "output" or check.status is Status.NOT_COMPARABLE:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
-from normonnx.validation.compare import compare
+from normonnx.tensors import is_float
+from normonnx.validation.compare import Check, compare
 
 
 def named(node: Node) -> str:
@@ -45,10 +47,25 @@ def sole_edit(original: Graph, changed: Graph) -> str | None:
     return names[0] if len(names) == 1 and names[0] in changed.main.values else None
 
 
+def edited_weight(original: Graph, changed: Graph, name: str) -> Check | None:
+    """The check of the one weight that is all that has changed in the node."""
+    before, after = (graph.main.values[name].producer for graph in (original, changed))
+    if not before or not after or before.op != after.op or len(edits(original, changed, name)) != 1:
+        return None
+    for old, new in zip(before.inputs, after.inputs, strict=False):
+        was, now = _stored(original, old), _stored(changed, new)
+        if was is None or now is None or not is_float(was.dtype) or was.shape != now.shape:
+            continue
+        if (check := compare(new.name, "weight", now, was)).failed:
+            cause = "it was edited, although these inputs hardly show it in the outputs"
+            return replace(check, place=named(before), cause=cause)
+    return None
+
+
 def _stored(graph: Graph, value: Value | None) -> np.ndarray | None:
-    if value and value.initializer is not None and value.dtype is not None:
-        is_plain = value.is_constant or value.dtype.kind == "f"
-        return graph.model.weights.read(value.initializer) if is_plain else None
+    """An initializer that the caller may override counts too."""
+    if value and value.initializer is not None and is_float(value.dtype):
+        return graph.model.weights.read(value.initializer)
     return graph.constants.get(value)
 
 

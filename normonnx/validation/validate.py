@@ -78,7 +78,7 @@ def _against(
     try:
         outputs = OutputChecks(original, feeds, tolerance)
         verdict.outputs = outputs.judge(changed, open_unoptimized)
-        if not verdict.failures:
+        if not verdict.failures and tolerance is None:
             listed = {check.name for check in verdict.outputs}
             edited = outputs.judge_edit(changed, open_unoptimized)
             verdict.outputs += [check for check in edited if check.name not in listed]

@@ -61,10 +61,17 @@ def test_a_perturbed_weight_is_named_at_any_depth(layer):
 
 def test_a_single_edit_is_found_although_later_layers_damp_it():
     report = normonnx.validate(tower(4, 1, damping=1e-6), against=tower(4, damping=1e-6))
-    output, tensor = report.verdicts[0].outputs
+    output, weight = report.verdicts[0].outputs
     assert output.status == "passed"
-    assert tensor.place.startswith("MatMul 'dense1'")
-    assert not report.passed
+    assert (weight.status, weight.name, weight.place) == ("failed", "w1", "MatMul 'dense1'")
+
+    def damped(epsilon):
+        first = f"[norm] n = LayerNormalization<epsilon = {epsilon}>(x, s)"
+        return with_tail("small = Mul(n, k)\n y = Add(x, small)", first, k=1e-5)
+
+    (failure,) = normonnx.validate(damped(0.06), against=damped(0.05)).failures
+    assert (failure.name, failure.cause) == ("n", "its epsilon is 0.06, and was 0.05")
+    assert normonnx.validate(damped(0.06), against=damped(0.05), tolerance=1e-4).passed
 
 
 def test_edits_that_make_up_for_each_other_pass():
