@@ -36,6 +36,12 @@ def staged(path: Path) -> Iterator[Path]:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
+def require_writable(path: PathLike) -> None:
+    """Fail now, and not after long work."""
+    with staged(Path(path)) as temporary:
+        temporary.touch()
+
+
 @contextmanager
 def atomic_output(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete."""

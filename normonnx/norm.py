@@ -82,7 +82,9 @@ class Norm:
             case Kind.BATCH:
                 return reference.batch_norm(x, scale, bias, mean, var, self.epsilon)
             case Kind.LAYER:
-                return reference.layer_norm(x, scale, bias, self.axes, self.epsilon, self.correction)
+                return reference.layer_norm(
+                    x, scale, bias, self.axes, self.epsilon, self.correction
+                )
             case Kind.INSTANCE:
                 return reference.instance_norm(x, scale, bias, self.epsilon, self.correction)
             case Kind.GROUP:

@@ -97,7 +97,9 @@ def substitute(value: Any, numbers: Mapping[str, int]) -> Any:
         return value
     result = value.factor
     for base, power in value.powers:
-        number = numbers[base] if isinstance(base, str) else substitute(base.size, numbers) - base.by
+        number = (
+            numbers[base] if isinstance(base, str) else substitute(base.size, numbers) - base.by
+        )
         result *= Fraction(number) ** power
     return _simplest(result, frozenset())
 

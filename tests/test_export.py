@@ -124,7 +124,9 @@ def test_op_form_is_one_node_where_onnx_has_one(kind, op):
 @pytest.mark.parametrize("kind", KINDS)
 def test_subgraph_has_no_norm_op_and_custom_is_one_node(kind):
     assert not [op for op in op_counts(exported(kind, (2, 6, 5), "subgraph")[0]) if "Norm" in op]
-    assert [node.domain for node in exported(kind, (2, 6, 5), "custom")[0].graph.node] == ["normonnx"]
+    assert [node.domain for node in exported(kind, (2, 6, 5), "custom")[0].graph.node] == [
+        "normonnx"
+    ]
 
 
 @pytest.mark.parametrize("opset", [9, 11, 12, 13, 18, 23])

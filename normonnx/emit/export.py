@@ -73,7 +73,9 @@ def append_norm(
     if part.functions:
         known = {(function.domain, function.name) for function in graph.functions}
         graph.functions.extend(f for f in part.functions if (f.domain, f.name) not in known)
-        imports = {each.domain: each for each in (*model.opset_import, *(graph.import_domains or ()))}
+        imports = {
+            each.domain: each for each in (*model.opset_import, *(graph.import_domains or ()))
+        }
         graph.import_domains = list(imports.values())
     return part.outputs[0]
 

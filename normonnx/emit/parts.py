@@ -103,7 +103,9 @@ class Site:
             case Activation.GELU:
                 curve = op("Erf", op("Div", y, constant(math.sqrt(2))))
             case Activation.GELU_TANH:
-                cubic = op("Mul", op("Mul", y, op("Mul", y, y)), constant(reference.GELU_TANH_CUBIC))
+                cubic = op(
+                    "Mul", op("Mul", y, op("Mul", y, y)), constant(reference.GELU_TANH_CUBIC)
+                )
                 inner = op("Mul", op("Add", y, cubic), constant(reference.GELU_TANH_FACTOR))
                 curve = op("Tanh", inner)
             case Activation.SNAKE:

@@ -93,13 +93,13 @@ class Graph:
     def replace(
         self, old: Sequence[Node], new: Sequence[onnx.NodeProto], data: Mapping[str, np.ndarray]
     ) -> list[Node]:
-        """Put `new` where the last of `old` is, and drop whatever only `old` needed.
+        """Put `new` where the first of `old` is, and drop whatever only `old` needed.
 
         The new nodes produce the outputs of `old` that are still read. An entry of `data` becomes
         an initializer, and may take the name of such an output.
         """
-        last = in_order(old)[-1]
-        scope = last.scope
+        first = in_order(old)[0]
+        scope = first.scope
         gone = self.unneeded(old, {name for node in new for name in node.input})
         for node in gone:
             del node.scope.nodes[node]
@@ -114,7 +114,7 @@ class Graph:
         for name, array in data.items():
             self._add_initializer(scope, name, array)
         added = [
-            self._add(proto, scope, (*last.position, index), 0) for index, proto in enumerate(new)
+            self._add(proto, scope, (*first.position, index), 0) for index, proto in enumerate(new)
         ]
         for node in added:
             node.is_new = True

@@ -251,7 +251,9 @@ class Shapes:
         value.dtype = numpy_type(type_.tensor_type.elem_type)
         if type_.tensor_type.HasField("shape"):
             dims = [
-                d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else sizes.get(d.dim_param)
+                d.dim_value
+                if d.HasField("dim_value") and d.dim_value >= 0
+                else sizes.get(d.dim_param)
                 for d in type_.tensor_type.shape.dim
             ]
             self._assign(value, dims)

@@ -71,7 +71,9 @@ def _with_parameters(
         if parts.keys() == {product((applied, 2))} and argument.keys() == {product((X, 1))}:
             coefficients = {"frequency": argument.popitem()[1], "amplitude": parts.popitem()[1]}
             parameters = {
-                name: per_channel(materialize(c, meaning.layout, graph.constants), meaning.layout, 1, False)
+                name: per_channel(
+                    materialize(c, meaning.layout, graph.constants), meaning.layout, 1, False
+                )
                 for name, c in coefficients.items()
             }
             return Activated(Activation.SNAKE, nodes, trace, parameters=parameters)

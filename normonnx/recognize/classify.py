@@ -47,7 +47,9 @@ def deviations(polynomial: Polynomial) -> list[Root]:
 def classify(meaning: Meaning, constants: Constants, preferred: Sequence[Kind]) -> Classified:
     """`preferred` settles the cases that several kinds describe equally well."""
     terms = _terms(meaning, constants)
-    squares = [a.over for a in terms.spread.atoms if isinstance(a, Mean) and a.of is X and a.power == 2]
+    squares = [
+        a.over for a in terms.spread.atoms if isinstance(a, Mean) and a.of is X and a.power == 2
+    ]
     if not squares:
         raise NoMeaning("what is under the square root is not a variance")
     (over, *others), epsilon = squares, terms.offset.number()

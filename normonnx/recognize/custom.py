@@ -22,12 +22,16 @@ def read_custom(graph: Graph, node: Node) -> Match | NearMiss:
         return NearMiss([node], "this release does not know the op")
     given: dict[str, Any] = {name: node.attributes.get(name) for name in op.attributes}
     is_complete = len(node.inputs) == 1 + len(op.parameters) and all(node.inputs)
-    is_complete = is_complete and 1 <= len(node.outputs) <= 1 + op.has_residual and bool(node.output)
+    is_complete = (
+        is_complete and 1 <= len(node.outputs) <= 1 + op.has_residual and bool(node.output)
+    )
     if not is_complete or not all(isinstance(given[name], _TYPES[name]) for name in given):
         return NearMiss([node], "its inputs or attributes do not follow the specification")
     x, axes = node.inputs[0], given.get("axes", [])
     needs_rank = op.kind not in OVER_AXES or any(axis >= 0 for axis in axes)
-    is_typed = is_float(x.dtype) and all(v.rank is not None for v in node.inputs[1 + op.has_residual :])
+    is_typed = is_float(x.dtype) and all(
+        v.rank is not None for v in node.inputs[1 + op.has_residual :]
+    )
     if not is_typed or (needs_rank and x.rank is None):
         return NearMiss([node], "the rank or the type of an input is not known")
     if x.rank is not None:

@@ -150,8 +150,10 @@ def _with_residual(match: Match, taken: set[Node]) -> Match | None:
     # The fused node takes the place of the Add, where computed parameters may not exist yet.
     is_constant = all(isinstance(each, np.ndarray) for each in norm.parameters.values())
     is_rows = norm.kind in (Kind.LAYER, Kind.RMS) and norm.axes[-1] == len(total.shape) - 1
-    if not is_rows or not is_constant or any(
-        value.shape != total.shape or value.is_constant for value in add.inputs
+    if (
+        not is_rows
+        or not is_constant
+        or any(value.shape != total.shape or value.is_constant for value in add.inputs)
     ):
         return None
     norm = norm.with_parameters(residual=add.inputs[1])

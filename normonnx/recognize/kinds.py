@@ -35,7 +35,9 @@ def choose(
             with suppress(NoMeaning):
                 return _over_axes(norm, over, layout)
             continue
-        for channels_last in (False, True)[: 2 if len(layout) > 2 and kind is not Kind.BATCH else 1]:
+        for channels_last in (False, True)[
+            : 2 if len(layout) > 2 and kind is not Kind.BATCH else 1
+        ]:
             with suppress(NoMeaning):
                 candidate = replace(norm, kind=kind, channels_last=channels_last)
                 return with_channels(candidate, over, layout)
@@ -51,7 +53,9 @@ def with_channels(norm: Norm, over: Pieces, layout: Layout) -> Norm:
     channel_axis = rank - 1 if norm.channels_last else 1
     for axis, pieces in enumerate(layout):
         is_grouped = kind is Kind.GROUP and axis == channel_axis
-        is_right = layouts.covers(over, pieces) if axis in axes else not layouts.overlap(over, pieces)
+        is_right = (
+            layouts.covers(over, pieces) if axis in axes else not layouts.overlap(over, pieces)
+        )
         if not is_grouped and not is_right:
             raise NoMeaning
     per_sample = kind in (Kind.INSTANCE, Kind.GROUP)

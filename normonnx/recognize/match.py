@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from normonnx.graph.nodes import Node, Value
+from normonnx.graph.nodes import Node, Value, in_order
 from normonnx.norm import Norm
 from normonnx.recognize.trace import Trace
 from normonnx.tensors import Operand, Tensor, evaluate, tensors_in
@@ -41,6 +41,16 @@ class Match:
     def source(self) -> Tensor:
         """The value that the input is, or is a view of."""
         return next(tensors_in(self.x))
+
+    @property
+    def context(self) -> list[Node]:
+        """The nodes, with the views and casts that lead to them from the first trace's root."""
+        views = [node for trace in self.traces[:1] for node in trace.ancestors(self._unactivated)]
+        return in_order({*views, *self.nodes})
+
+    @property
+    def _unactivated(self) -> Value:
+        return self.traces[1].root if len(self.traces) > 1 else self.output
 
     @property
     def label(self) -> str:

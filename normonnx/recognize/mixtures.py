@@ -91,7 +91,9 @@ def switchable(terms: Terms) -> Norm:
     return Norm(Kind.SWITCHABLE, axes, parameters, epsilon, correction=correction)
 
 
-def _variance_weights(spread: Polynomial, instance: Pieces, layer: Pieces) -> tuple[list[float], int]:
+def _variance_weights(
+    spread: Polynomial, instance: Pieces, layer: Pieces
+) -> tuple[list[float], int]:
     parts = spread.by_input()
     # With one channel the two sets are the same, and the instance weight stands for both.
     layer_term = parts.get(product((Mean(X, 1, layer), 2)), ZERO) if layer != instance else ZERO
@@ -107,7 +109,9 @@ def _variance_weights(spread: Polynomial, instance: Pieces, layer: Pieces) -> tu
     raise NoMeaning("what is under the square root is not a mix of variances")
 
 
-def _stored(terms: Terms, term: Polynomial, scale: Polynomial, rest: float) -> tuple[np.ndarray, float]:
+def _stored(
+    terms: Terms, term: Polynomial, scale: Polynomial, rest: float
+) -> tuple[np.ndarray, float]:
     """Split `term` = scale · weight · statistic. `rest` is the weight that a softmax leaves."""
     for given in _givens(term):
         weight = term.multiple_of(scale * given)

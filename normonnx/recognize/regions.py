@@ -28,10 +28,10 @@ _KINDS_OF_OPS = {
 }
 
 
-def matches_in(trace: Trace, split_branches: bool) -> Iterator[Match | NearMiss]:
+def matches_in(trace: Trace, for_kernels: bool) -> Iterator[Match | NearMiss]:
     """The longest norms that leave no intermediate result behind.
 
-    Where one normalized tensor goes on to several scales, `split_branches` makes each a norm.
+    Where one normalized tensor goes on to several scales, `for_kernels` makes each a norm.
     """
     found: dict[Value, Match] = {}
     misses: dict[Value, str] = {}
@@ -43,7 +43,9 @@ def matches_in(trace: Trace, split_branches: bool) -> Iterator[Match | NearMiss]
                 if stop.args:
                     misses.setdefault(value, stop.args[0])
     for group in _connected(list(found.values())):
-        yield from _longest(group, split_branches)
+        # Only a kernel gains by taking in the Transposes around a norm.
+        upright = [match for match in group if not _is_transposed(match)]
+        yield from _longest(group if for_kernels else upright or group, for_kernels)
     if not found:
         for value, reason in misses.items():
             yield NearMiss(trace.ancestors(value), reason)
@@ -100,6 +102,12 @@ def _input(trace: Trace, output: Value, context: Sequence[Node]) -> Operand:
                 if reshaped := reshape(view, layouts.sizes(layout)):
                     return reshaped
     raise NoMeaning
+
+
+def _is_transposed(match: Match) -> bool:
+    return any(node.op == "Transpose" and node is not match.nodes[0] for node in match.nodes) and (
+        match.norm.channels_last or match.norm.axes[-1:] != (len(match.traces[0].shape) - 1,)
+    )
 
 
 def _connected(matches: list[Match]) -> list[list[Match]]:

@@ -47,7 +47,10 @@ def bounds(trace: Trace, node: Node) -> tuple[Meaning, float, float]:
         return trace.meanings[traced[0]], low, math.inf
     limits = [
         trace.graph.constants.scalar(value) if value else node.attributes.get(name, default)
-        for value, name, default in ((node.input(1), "min", -math.inf), (node.input(2), "max", math.inf))
+        for value, name, default in (
+            (node.input(1), "min", -math.inf),
+            (node.input(2), "max", math.inf),
+        )
     ]
     if limits[0] is None or limits[1] is None:
         raise NoMeaning

@@ -1,0 +1,55 @@
+"""`normonnx export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import normonnx
+from normonnx.choices import Activation, Form, Kind
+from normonnx.cli.common import OutputPath, say
+
+
+def command(
+    kind: Annotated[Kind, typer.Argument(metavar="KIND", help=f"One of {', '.join(Kind)}.")],
+    shape: Annotated[str, Option(help="Sizes or names, such as N,8,H,W.")],
+    output: OutputPath,
+    form: Annotated[Form, Option(help="Standard ops, arithmetic, or a custom op.")] = Form.OP,
+    params: Annotated[Path | None, Option(help="An .npz file of scale, bias and so on.")] = None,
+    groups: Annotated[int | None, Option(help="For group norm.")] = None,
+    axis: Annotated[
+        int | None, Option(help="Layer, rms: the first axis (-1). Weight: the kept axis (0).")
+    ] = None,
+    single_axis: Annotated[
+        bool, Option("--single-axis", help="Layer, rms: over --axis alone.")
+    ] = False,
+    epsilon: Annotated[float, Option(help="Added to the variance.")] = 1e-5,
+    activation: Annotated[Activation | None, Option(help="Applied to the result.")] = None,
+    alpha: Annotated[float, Option(help="The slope of leaky-relu.")] = 0.01,
+    batch_statistics: Annotated[
+        bool, Option("--batch-statistics", help="Batch: use the batch's own statistics.")
+    ] = False,
+    correction: Annotated[int, Option(help="Switchable: 1 for an unbiased variance.")] = 0,
+    dtype: Annotated[str, Option(help="float32, float16, bfloat16 or float64.")] = "float32",
+    opset: Annotated[int | None, Option(help="By default 17, or the first with the op.")] = None,
+) -> None:
+    """Write a model of one norm."""
+    model = normonnx.export(
+        kind,
+        shape,
+        output,
+        form=form,
+        dtype=dtype,
+        opset=opset,
+        params=params,
+        groups=groups,
+        axis=axis,
+        single_axis=single_axis,
+        epsilon=epsilon,
+        activation=activation,
+        alpha=alpha,
+        batch_statistics=batch_statistics,
+        correction=correction,
+    )
+    say(f"Wrote {output}: {', '.join(node.op_type for node in model.graph.node)}")

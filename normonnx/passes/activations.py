@@ -1,0 +1,54 @@
+"""Activations that are spelled out beside an affine chain or a linear layer."""
+
+from __future__ import annotations
+
+from normonnx.choices import Target
+from normonnx.graph.nodes import Value
+from normonnx.passes.probe import Probe
+from normonnx.passes.report import HARD_SWISH, Action, Entry
+from normonnx.passes.rewriter import Rewriter, outcome
+from normonnx.recognize.activations import Activated, activations_of
+from normonnx.tensors import FLOAT16, FLOAT32
+
+_HARD_SWISH_OPSET = 14
+_CURVES = ("Clip", "Relu", "Erf", "Tanh")
+
+
+def spelled_activations(rewriter: Rewriter) -> list[Activated]:
+    """Those that use their input twice, and so hold arithmetic that could pass for a chain."""
+    graph, found = rewriter.graph, []
+    roots: dict[Value, None] = {}
+    for node in graph.nodes():
+        value = node.inputs[0] if node.op in _CURVES and node.inputs else None
+        for _ in range(6):
+            if value is None or value.is_constant:
+                break
+            if len(value.readers) > 1:
+                roots[value] = None
+            producer = value.producer
+            if producer is None or producer.op not in ("Add", "Mul", "Div", "Pow"):
+                break
+            value = next((each for each in producer.inputs if not each.is_constant), None)
+    for root in roots:
+        for scope in dict.fromkeys(reader.scope for reader in root.readers):
+            activations = activations_of(graph, root, scope, rewriter.protected)
+            found += [each for each in activations if len(each.nodes) > 2]
+    return found
+
+
+def name_hard_swish(rewriter: Rewriter, activated: Activated) -> None:
+    x, y = activated.trace.root, activated.output
+    if rewriter.target is Target.PRIMITIVES or x.dtype not in (FLOAT16, FLOAT32):
+        return
+    b = rewriter.builder(activated.nodes[-1].label)
+    if b.opset >= _HARD_SWISH_OPSET:
+        result = b.op("HardSwish", x.name)
+    else:
+        result = b.op("Mul", x.name, b.op("HardSigmoid", x.name, alpha=1 / 6, beta=0.5))
+    b.rename(result, y.name)
+    shape = activated.trace.shape
+    probe = Probe(activated.nodes, {x: shape}, range(len(shape)), deviations=(3.0,))
+    objection = rewriter.replace(activated.nodes[-1:], b, probe, protect=True)
+    detail = f"into {', '.join(node.op_type for node in b.nodes)}"
+    verdict = outcome(objection, Action.FUSED, detail)
+    rewriter.record(Entry.of_nodes(HARD_SWISH, activated.nodes, *verdict))

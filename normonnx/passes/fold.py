@@ -1,0 +1,217 @@
+"""Folding BatchNorm and other constant affine maps into the linear layer before or after them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from normonnx.graph.nodes import Node
+from normonnx.passes.linear import Linear, Refusal, folded, read_linear, why_fixed
+from normonnx.passes.probe import Probe
+from normonnx.passes.report import AFFINE, Action, Entry
+from normonnx.passes.rewriter import Rewriter, sources
+from normonnx.progress import track
+from normonnx.recognize.affine import STORED_OPS, Affine, chains_after, chains_before, read_stored
+from normonnx.recognize.rules import VIEWS
+from normonnx.recognize.stored import as_norm
+from normonnx.sizes import Shape, count
+from normonnx.tensors import HALF_TYPES
+
+#: The most elements of a shared weight that is copied for the sake of a fold.
+LARGEST_COPY = 2**22
+#: The largest `Affine.offset` that is moved behind a multiplication, in full and half precision.
+LARGEST_OFFSET, LARGEST_HALF_OFFSET = 256, 4
+CANCELLATION = "it cancels a large mean, and folding that would lose precision"
+
+#: Why the chain that holds a node was not folded.
+Objections = dict[Node, str]
+
+
+@dataclass(frozen=True)
+class _Fold:
+    layer: Linear
+    chain: Affine
+    is_before: bool
+    #: The nodes between the layer and a chain after it, which move the channel axis at most.
+    views: Sequence[Node] = ()
+
+    @property
+    def nodes(self) -> list[Node]:
+        chain, layer = list(self.chain.nodes), [self.layer.node]
+        return chain + layer if self.is_before else [*layer, *self.views, *chain]
+
+
+def fold_backward(rewriter: Rewriter, objections: Objections) -> None:
+    for layer in _layers(rewriter, "Folding"):
+        for views, rank, axis in _views_after(layer):
+            start = (views[-1] if views else layer.node).output
+            chain = None
+            for longer in chains_after(rewriter.graph, start, rank, rewriter.protected):
+                if not longer.fits(axis, layer.outputs):
+                    objections[longer.nodes[-1]] = f"its channels are not the {layer.node.op}'s"
+                    break
+                chain = longer
+            if chain and not _is_own_bias(layer, chain):
+                _attempt(rewriter, _Fold(layer, chain, False, views), objections)
+                break
+
+
+def fold_forward(rewriter: Rewriter, objections: Objections) -> None:
+    for layer in _layers(rewriter, "Folding forward"):
+        chain = None
+        for longer in chains_before(rewriter.graph, layer.x, layer.rank, rewriter.protected):
+            if not longer.fits(layer.input_axis, layer.inputs) or longer.x.shape != layer.x.shape:
+                break
+            if longer.shift.any() and layer.reads_padding:
+                objections.setdefault(
+                    longer.nodes[0], f"the {layer.node.op} after it reads padding"
+                )
+                break
+            if cancels(longer):
+                objections.setdefault(longer.nodes[0], CANCELLATION)
+                break
+            # A MatMul with no bias would need an Add for the shift, so one node gains nothing.
+            needs_add = layer.node.op == "MatMul" and longer.shift.any()
+            if not needs_add or longer.has_norm_op or len(longer.nodes) > 1:
+                chain = longer
+        if chain:
+            _attempt(rewriter, _Fold(layer, chain, True), objections)
+
+
+def cancels(chain: Affine) -> bool:
+    return chain.offset > (LARGEST_HALF_OFFSET if chain.x.dtype in HALF_TYPES else LARGEST_OFFSET)
+
+
+def entries_for(rewriter: Rewriter, chain: Affine, action: Action, detail: str) -> list[Entry]:
+    """One entry for each norm op in the chain, or else one for the whole."""
+    graph, rank = rewriter.graph, None if chain.axis is None else 1 - chain.axis
+    matches = [read_stored(graph, node, rank) for node in chain.nodes if node.op in STORED_OPS]
+    entries = [Entry.of_match(m, action, detail) for m in matches or [as_norm(graph, chain)] if m]
+    return entries or [Entry.of_nodes(AFFINE, chain.nodes, action, detail)]
+
+
+def _layers(rewriter: Rewriter, task: str) -> Iterator[Linear]:
+    for node in track(list(rewriter.graph.nodes()), task):
+        if node.is_alive and (layer := read_linear(node)):
+            yield layer
+
+
+def _views_after(layer: Linear) -> Iterator[tuple[list[Node], int | None, int]]:
+    """The views that follow the layer, with the rank and the channel axis after each."""
+    views: list[Node] = []
+    value, axis = layer.node.output, layer.output_axis
+    yield views, layer.rank, axis
+    while (node := value.sole_reader()) and node.inputs[0] is value and len(views) < 4:
+        moved = _moved_axis(node, axis)
+        # The view is made anew where the layer is, so it cannot depend on what comes later.
+        if moved is None or not all(each.is_constant for each in node.inputs[1:] if each):
+            return
+        views, value, axis = [*views, node], node.output, moved
+        yield views, value.rank, axis
+
+
+def _moved_axis(node: Node, axis: int) -> int | None:
+    before, after = node.inputs[0].shape, node.output.shape
+    if before is None or after is None or node.op not in (*VIEWS, "Identity"):
+        return None
+    if node.op == "Transpose":
+        order = list(node.attributes.get("perm", range(len(before))[::-1]))
+        return order.index(len(before) + axis) - len(after)
+    return next(
+        (
+            moved
+            for moved in range(-1, -len(after) - 1, -1)
+            if after[moved] == before[axis] and count(after[moved:]) == count(before[axis:])
+        ),
+        None,
+    )
+
+
+def _is_own_bias(layer: Linear, chain: Affine) -> bool:
+    is_one_add = len(chain.nodes) == 1 and chain.nodes[0].op in ("Add", "Sub")
+    return layer.node.op == "MatMul" and is_one_add
+
+
+def _attempt(rewriter: Rewriter, fold: _Fold, objections: Objections) -> None:
+    side = "after" if fold.is_before else "before"
+    detail = f"into the {fold.layer.node.op} {side} it"
+    entries = entries_for(rewriter, fold.chain, Action.FOLDED, detail)
+    try:
+        objection = why_fixed(fold.layer) or _apply(rewriter, fold)
+    except Refusal as refusal:
+        objection = str(refusal)
+    if objection:
+        for node in fold.chain.nodes:
+            objections.setdefault(node, objection)
+    else:
+        rewriter.report.entries += entries
+
+
+def _apply(rewriter: Rewriter, fold: _Fold) -> str | None:
+    layer, chain = fold.layer, fold.chain
+    if (chain.scale != 1).any() and (objection := _why_no_copy(rewriter, layer, chain)):
+        return objection
+    with np.errstate(all="ignore"):
+        weight, bias = folded(rewriter.graph.constants, layer, chain, fold.is_before)
+    b, node = rewriter.builder(layer.node.label), _copy(layer.node)
+    b.nodes.append(node)
+    node.input[layer.node.inputs.index(layer.x)] = chain.x.name if fold.is_before else layer.x.name
+    if weight is not None:
+        node.input[layer.node.inputs.index(layer.weight)] = b.constant(
+            weight, weight.dtype, "weight"
+        )
+    result = node.output[0] = b.name("output")
+    if bias is not None and node.op_type == "MatMul":
+        bias = bias.reshape(-1, *(1,) * (-1 - layer.output_axis))
+        result = b.op("Add", result, b.constant(bias, bias.dtype, "bias"))
+    elif bias is not None:
+        node.input[2:] = [b.constant(bias, bias.dtype, "bias")]
+        for attribute in node.attribute:
+            if attribute.name == "beta":
+                attribute.f = 1.0
+    for view in map(_copy, fold.views):
+        view.input[0], view.output[0] = result, b.name("view")
+        b.nodes.append(view)
+        result = view.output[0]
+    b.rename(result, fold.nodes[-1].output.name)
+    x = chain.x if fold.is_before else layer.x
+    shape = x.shape if fold.views else _small_input(layer)
+    free_axes = set(range(len(shape or ()))) - {len(shape or ()) + layer.input_axis}
+    probe = Probe(fold.nodes, {x: shape or ()}, free_axes if fold.views else ())
+    return rewriter.replace(fold.nodes[-1:], b, probe)
+
+
+def _why_no_copy(rewriter: Rewriter, layer: Linear, chain: Affine) -> str | None:
+    weight = layer.weight
+    own = sources(weight, [layer.node])
+    shared = sum(count(each.shape) for each in sources(weight) if each not in own)
+    if shared > (LARGEST_COPY if chain.axis is not None else LARGEST_COPY >> 6):
+        return "other nodes read the layer's weight, and a copy would be large"
+    return rewriter.why_no_room(weight, layer.node)
+
+
+def _small_input(layer: Linear) -> Shape:
+    """The smallest shape that shows all that the layer does, borders included."""
+    node, attributes = layer.node, layer.node.attributes
+    if node.op == "Gemm":
+        bias_shape = layer.bias.shape if layer.bias and layer.bias.rank == 2 else (1,)
+        rows = max(bias_shape[0], 2)  # type: ignore[index,type-var]
+        return (layer.inputs, rows) if layer.input_axis == -2 else (rows, layer.inputs)
+    if node.op == "MatMul":
+        shape = [2] * (layer.rank or 2)
+        shape[layer.input_axis] = layer.inputs
+        return tuple(shape)
+    kernel = layer.weight.shape[2:]  # type: ignore[index]
+    if "output_shape" in attributes and layer.x.shape:
+        return layer.x.shape
+    dilations = attributes.get("dilations") or [1] * len(kernel)
+    return (1, layer.inputs, *((k - 1) * d + 2 for k, d in zip(kernel, dilations, strict=False)))
+
+
+def _copy(node: Node) -> onnx.NodeProto:
+    proto = onnx.NodeProto()
+    proto.CopyFrom(node.proto)
+    return proto

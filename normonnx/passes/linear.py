@@ -1,0 +1,179 @@
+"""Linear layers, and the weights that they get when an affine map moves into them.
+
+    after a layer:   W' = scale · W, per output channel      c' = scale · c + shift
+    before a layer:  W' = W · scale, per input channel       c' = c + W · shift
+
+The last holds only where no zero padding is read. All is computed in float64 and rounded once.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from normonnx.graph.constants import Constants
+from normonnx.graph.nodes import Node, Value
+from normonnx.passes.rewriter import sources
+from normonnx.recognize.affine import Affine
+from normonnx.sizes import count, is_static
+from normonnx.tensors import FLOAT16, FLOAT64, is_float, resolution
+
+LINEAR_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+QUANTIZED = "the layer is quantized"
+
+
+class Refusal(Exception):
+    """Why a fold is not made."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    node: Node
+    x: Value
+    weight: Value
+    #: The rank of the input and of the output, if it is known.
+    rank: int | None
+    #: The channel axes of the input and of the output, counted from the end.
+    input_axis: int
+    output_axis: int
+    #: The weight's shape as (groups, outputs, inputs, kernel), or with inputs before outputs.
+    blocks: tuple[int, int, int, int]
+    inputs_first: bool
+
+    @property
+    def inputs(self) -> int:
+        return self.blocks[0] * self.blocks[1 if self.inputs_first else 2]
+
+    @property
+    def outputs(self) -> int:
+        return self.blocks[0] * self.blocks[2 if self.inputs_first else 1]
+
+    @property
+    def bias(self) -> Value | None:
+        return self.node.input(2)
+
+    @property
+    def reads_padding(self) -> bool:
+        attributes = self.node.attributes
+        is_same = attributes.get("auto_pad", b"").startswith(b"SAME") and self.blocks[3] > 1
+        return self.node.op == "ConvTranspose" or is_same or any(attributes.get("pads", ()))
+
+
+def read_linear(node: Node) -> Linear | None:
+    """The node as a layer with a weight of fixed shape, which need not be constant."""
+    if node.op not in LINEAR_OPS or len(node.inputs) < 2 or not all(node.inputs[:2]):
+        return None
+    x, weight = node.inputs[:2]
+    is_on_left = node.op == "MatMul" and x.is_constant
+    x, weight = (weight, x) if is_on_left else (x, weight)
+    shape, attributes = weight.shape, node.attributes
+    if not is_static(shape) or not count(shape) or not is_float(weight.dtype) or x.is_constant:
+        return None
+    if node.op in ("Conv", "ConvTranspose"):
+        groups, rank = attributes.get("group", 1), len(shape)
+        if rank < 3 or not isinstance(groups, int) or groups < 1 or shape[0] % groups:
+            return None
+        blocks = groups, shape[0] // groups, shape[1], math.prod(shape[2:])
+        return Linear(node, x, weight, rank, 1 - rank, 1 - rank, blocks, node.op != "Conv")
+    if len(shape) != 2 or (is_on_left and (x.rank or 0) < 2):
+        return None
+    blocks = 1, shape[0], shape[1], 1
+    if is_on_left:
+        return Linear(node, x, weight, x.rank, -2, -2, blocks, False)
+    if node.op == "MatMul":
+        return Linear(node, x, weight, x.rank, -1, -1, blocks, True)
+    input_axis = -2 if attributes.get("transA") else -1
+    return Linear(node, x, weight, 2, input_axis, -1, blocks, not attributes.get("transB"))
+
+
+def why_quantized(value: Value) -> str | None:
+    node = value.producer
+    while node and node.op in ("Transpose", "Reshape", "Identity", "Cast"):
+        node = node.inputs[0].producer
+    if node and "DequantizeLinear" in node.op:
+        return QUANTIZED
+    stored = sources(value) if value.is_constant else []
+    is_coded = any(
+        each.dtype.itemsize == 1 and count(each.shape) > 1 for each in stored if each.is_constant
+    )
+    return QUANTIZED if is_coded else None
+
+
+def why_not_constant(value: Value, role: str) -> str | None:
+    if value.is_constant:
+        return None
+    if value.initializer is not None:
+        return f"{role} is also an input of the graph, so callers can override it"
+    return f"{role} is not constant"
+
+
+def why_fixed(layer: Linear) -> str | None:
+    """Why nothing can be folded into the layer."""
+    objection = why_quantized(layer.weight) or why_not_constant(layer.weight, "the layer's weight")
+    if layer.bias:
+        objection = objection or why_not_constant(layer.bias, "the layer's bias")
+    # ONNX Runtime quantizes the weights of a layer that it finds behind a DequantizeLinear.
+    return objection or why_quantized(layer.x)
+
+
+def folded(
+    constants: Constants, layer: Linear, chain: Affine, is_before: bool
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The new weight, None if it stays, and the new bias, None if there is none."""
+    attributes, dtype = layer.node.attributes, layer.weight.dtype
+    bias = _read(constants, layer.bias).astype(FLOAT64) if layer.bias else np.zeros(())
+    bias = bias * attributes.get("beta", 1.0)
+    if bias.shape[-1:] not in ((), (1,), (layer.outputs,)):
+        raise Refusal("the layer's bias does not fit its weight")
+    weight, scales = None, (chain.scale != 1).any()
+    if scales or is_before:
+        blocks = _read(constants, layer.weight).reshape(layer.blocks)
+    if scales:
+        weight = _scaled(layer, blocks, chain.scale, is_before).reshape(layer.weight.shape)
+    if not is_before:
+        bias = bias * chain.scale + chain.shift
+    elif chain.shift.any():
+        order = "giok" if layer.inputs_first else "goik"
+        shift = np.broadcast_to(chain.shift, layer.inputs).reshape(layer.blocks[0], -1)
+        moved = np.einsum(f"{order},gi->go", blocks, shift, dtype=FLOAT64, casting="unsafe")
+        bias = bias + attributes.get("alpha", 1.0) * moved.reshape(-1)
+    if not bias.any() and not layer.bias:
+        return weight, None
+    bias = np.broadcast_to(bias, (*bias.shape[:-1], layer.outputs))
+    if not np.abs(bias).max() <= float(ml_dtypes.finfo(dtype).max):
+        raise Refusal(f"the folded bias would overflow {dtype}")
+    return weight, bias.astype(dtype)
+
+
+def _read(constants: Constants, value: Value) -> np.ndarray:
+    array = constants.get(value)
+    if array is None:
+        raise Refusal(f"the constant {value.name!r} cannot be computed")
+    return array
+
+
+def _scaled(layer: Linear, blocks: np.ndarray, scale: np.ndarray, is_input: bool) -> np.ndarray:
+    axis = 1 if is_input == layer.inputs_first else 2
+    shape = [layer.blocks[0], 1, 1, 1]
+    shape[axis] = layer.blocks[axis]
+    scale = np.broadcast_to(scale, math.prod(shape)).reshape(shape)
+    others = (3 - axis, 3)
+    # The peak of each channel, found without a second array of the weight's size.
+    peaks = np.maximum(blocks.max(others, keepdims=True), -blocks.min(others, keepdims=True))
+    _check_range(peaks.astype(FLOAT64), np.abs(scale), blocks.dtype)
+    return np.multiply(blocks, scale, out=np.empty_like(blocks), dtype=FLOAT64, casting="unsafe")
+
+
+def _check_range(peaks: np.ndarray, scale: np.ndarray, dtype: np.dtype) -> None:
+    limits, scaled = ml_dtypes.finfo(dtype), peaks * scale
+    if not scaled.max() <= float(limits.max):
+        raise Refusal(f"the folded weights would overflow {dtype}")
+    is_lost = (scaled > 0) & (scaled < float(limits.smallest_normal)) & (scale < 1)
+    if dtype != FLOAT16:
+        # Trained models have dead channels. At 1e-38, no input makes them count beside the others.
+        is_lost &= scaled > resolution(dtype) * scaled.max()
+    if is_lost.any():
+        raise Refusal(f"the folded weights would lose precision in {dtype}")

@@ -1,0 +1,151 @@
+"""Moving a model to another opset.
+
+ONNX's version converter drops functions and metadata, and changes the meaning of some ops. So it
+gets one node at a time, norms are rewritten here, and each conversion is probed.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper, version_converter
+
+from normonnx import ops
+from normonnx.emit.builder import Builder
+from normonnx.emit.primitives import emit_primitives
+from normonnx.emit.standard import emit_standard
+from normonnx.errors import InputError, ModelError
+from normonnx.graph.graph import Graph, delete_where
+from normonnx.graph.load import Model
+from normonnx.graph.nodes import Node, Value
+from normonnx.graph.shapes import schema_of
+from normonnx.passes import fuse
+from normonnx.passes.probe import Probe, Prober
+from normonnx.passes.report import Action, Entry, Report
+from normonnx.passes.rewriter import LOWEST_OPSET, Rewriter
+from normonnx.recognize.find import find_norms
+from normonnx.recognize.rules import NORM_OPS
+from normonnx.sizes import count
+
+#: The first opset from which each of these ops differs only in the types that it takes.
+_UNCHANGED_SINCE = {"If": 1, "Loop": 1, "Scan": 9, "Constant": 1}
+_MOST_ELEMENTS_SHOWN = 64
+
+
+def convert_opset(model: Model, opset: int, report: Report, check: bool) -> Model:
+    if not LOWEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
+        raise InputError(f"the opset must be from {LOWEST_OPSET} to {newest}, not {opset}")
+    graph = Graph(model)
+    if graph.opset in (0, opset):
+        return graph.finish()
+    _spell_out_norms(Rewriter(graph, report, check), opset)
+    prober = Prober(graph) if check and graph.opset >= LOWEST_OPSET else None
+    conversions = [
+        (n, _converted(graph, n, opset, prober))
+        for n in list(graph.nodes())
+        if _differs(graph, n, opset)
+    ]
+    # Last first, so that a constant which a conversion makes needless is not brought back.
+    for node, b in reversed(conversions):
+        if node.is_alive:
+            graph.replace([node], b.nodes, b.data)
+    proto = graph.finish(close_calls=False).proto
+    # Calls were opened up, and the custom ops get new bodies.
+    delete_where(proto.functions, lambda each: each.domain != ops.DOMAIN or each.name in ops.OPS)
+    for each in proto.opset_import:
+        each.version = opset if each.domain in ("", "ai.onnx") else each.version
+    return model
+
+
+def _spell_out_norms(rewriter: Rewriter, opset: int) -> None:
+    """Norm ops that the new opset lacks, and GroupNormalization, whose scale changed at 21."""
+    graph = rewriter.graph
+    for match in find_norms(graph).matches:
+        changed = {n.op for n in match.nodes if n.op in NORM_OPS and _differs(graph, n, opset)}
+        if "GroupNormalization" in changed:
+            emit = partial(emit_standard, group_op=False)
+        elif any(schema_of(op, "", opset) is None for op in changed):
+            emit = partial(emit_primitives)
+        else:
+            continue
+        if why := match.obstacle or fuse.rewrite(
+            rewriter, match, fuse.emitted(rewriter, match, emit)
+        ):
+            raise ModelError(f"cannot move {match.label!r} to opset {opset}: {why}")
+        rewriter.record(Entry.of_match(match, Action.LOWERED, f"for opset {opset}"))
+
+
+def _differs(graph: Graph, node: Node, opset: int) -> bool:
+    old, new = (schema_of(node.op, "", version) for version in (graph.opset, opset))
+    if old is None or node.proto.domain not in ("", "ai.onnx"):
+        return False
+    is_tensor = node.op != "Constant" or "value" in node.attributes or opset >= 12
+    if is_tensor and min(opset, graph.opset) >= _UNCHANGED_SINCE.get(node.op, np.inf):
+        return False
+    return new is None or new.since_version != old.since_version
+
+
+def _converted(graph: Graph, node: Node, opset: int, prober: Prober | None) -> Builder:
+    b = Builder(opset, graph.fresh, f"{node.label}/")
+    failure = f"cannot move the {node.op} {node.label!r} to opset {opset}"
+    if node.op == "Constant" and (array := graph.constants.get(node.output)) is not None:
+        b.rename(b.op("Constant", value=numpy_helper.from_array(array)), node.output.name)
+        return b
+    if node.bodies or node.op == "GroupNormalization":
+        raise ModelError(f"{failure}: its meaning differs there")
+    try:
+        result = version_converter.convert_version(_alone(graph, node), opset).graph
+    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as e:
+        raise ModelError(f"{failure}: {str(e).rpartition('failed: ')[2].strip()}") from e
+    names = {name: name for name in ("", *node.proto.input, *node.proto.output)}
+    for tensor in result.initializer:
+        if tensor.name not in names:
+            array = numpy_helper.to_array(tensor)
+            names[tensor.name] = b.constant(array, array.dtype)
+    for new in result.node:
+        for name in new.output:
+            names[name] = names[name] if name in names else b.name("converted")
+        new.input[:], new.output[:] = ([names[n] for n in ns] for ns in (new.input, new.output))
+        if new.name == node.proto.name:
+            new.doc_string = node.proto.doc_string
+            new.metadata_props.extend(node.proto.metadata_props)
+        _keep_resize_meaning(new, graph.opset, opset)
+        b.nodes.append(new)
+    if prober and (objection := prober.proven_difference(Probe([node]), b, node.outputs)):
+        raise ModelError(f"{failure}: {objection}")
+    return b
+
+
+def _alone(graph: Graph, node: Node) -> onnx.ModelProto:
+    """A model of the node, with the types and the small constants that the converter may need."""
+    inputs, constants = [], []
+    for value in dict.fromkeys(filter(None, node.inputs)):
+        is_small = value.is_constant and count(value.shape) <= _MOST_ELEMENTS_SHOWN
+        if is_small and (array := graph.constants.get(value)) is not None:
+            constants.append(numpy_helper.from_array(array, value.name))
+        else:
+            inputs.append(_info(value))
+    outputs = [_info(value) for value in node.outputs if value]
+    body = helper.make_graph([node.proto], "node", inputs, outputs, constants)
+    return helper.make_model(
+        body, ir_version=8, opset_imports=[helper.make_opsetid("", graph.opset)]
+    )
+
+
+def _info(value: Value) -> onnx.ValueInfoProto:
+    if value.dtype is None:
+        return onnx.ValueInfoProto(name=value.name, type=value.container)
+    shape = value.shape and [dim if isinstance(dim, int) else None for dim in value.shape]
+    return helper.make_tensor_value_info(
+        value.name, helper.np_dtype_to_tensor_dtype(value.dtype), shape
+    )
+
+
+def _keep_resize_meaning(node: onnx.NodeProto, old: int, new: int) -> None:
+    """The converter leaves out that Resize got other defaults at opset 11."""
+    if node.op_type == "Resize" and old < 11 <= new:
+        settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        delete_where(node.attribute, lambda each: each.name in settings)
+        node.attribute.extend(helper.make_attribute(*each) for each in settings.items())

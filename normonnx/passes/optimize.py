@@ -1,0 +1,127 @@
+"""`optimize` and `inspect`: the passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from normonnx.choices import Pass, Target
+from normonnx.emit.functions import add_functions
+from normonnx.errors import ModelError
+from normonnx.files import PathLike
+from normonnx.graph.functions import walk
+from normonnx.graph.graph import Graph
+from normonnx.graph.load import Model, ModelSource, load
+from normonnx.graph.save import save
+from normonnx.passes import activations, fold, leftovers, weights
+from normonnx.passes.fuse import fuse
+from normonnx.passes.report import HARD_SWISH, NEAR_MISS, Action, Entry, Report
+from normonnx.passes.rewriter import LOWEST_OPSET, Rewriter
+from normonnx.progress import track
+from normonnx.recognize.affine import STORED_OPS
+from normonnx.recognize.find import find_norms
+
+if TYPE_CHECKING:
+    from normonnx.validation.inputs import FeedSource
+
+
+@dataclass(frozen=True)
+class Result:
+    #: The model with its large weights still on disk.
+    stored: Model
+    report: Report
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The model with all its weights in memory."""
+        return self.stored.embedded()
+
+    def save(self, path: PathLike) -> None:
+        """Write the model, with any changes made to `model`."""
+        edited = self.__dict__.get("model")
+        save(
+            self.stored if edited is None else Model(edited, is_external=self.stored.is_external),
+            path,
+        )
+
+
+def optimize(
+    model: ModelSource,
+    target: str = "standard",
+    *,
+    opset: int | None = None,
+    inputs: FeedSource | None = None,
+    skip: Iterable[str] = (),
+    group_op: bool = False,
+    check: bool = True,
+) -> Result:
+    """Fold what can be folded, and give every other norm the form that `target` names.
+
+    Each rewrite is tried on seeded probes first, unless `check` is false. With `inputs`, the whole
+    model is compared too, and a difference raises ValidationError. `skip` names passes to leave
+    out, and `group_op` allows GroupNormalization. The model passed in is never changed.
+    """
+    report = Report(Target(target))
+    skipped = {Pass(name) for name in ([skip] if isinstance(skip, str) else skip)}
+    original = load(model)
+    report.nodes_before = _count_nodes(original)
+    changed = original.copy() if inputs is not None else original
+    if opset is not None:
+        from normonnx.passes.opset import convert_opset
+
+        changed = convert_opset(changed, opset, report, check)
+    graph = Graph(changed)
+    if 0 < graph.opset < LOWEST_OPSET:
+        raise ModelError(f"the model's opset is {graph.opset}; ask for {LOWEST_OPSET} or later")
+    _rewrite(Rewriter(graph, report, check), skipped, group_op)
+    changed = graph.finish()
+    add_functions(changed.proto)
+    report.nodes_after = _count_nodes(changed)
+    if inputs is not None:
+        from normonnx.validation.against import require_same
+
+        report.comparison = require_same(original, changed, inputs)
+    return Result(changed, report)
+
+
+def inspect(model: ModelSource, target: str = "standard", **options: Any) -> Report:
+    """Each norm of the model, and what `optimize` would do with it. Nothing is written."""
+    return optimize(model, target, **options).report
+
+
+def _rewrite(rewriter: Rewriter, skipped: set[Pass], group_op: bool) -> None:
+    found = find_norms(rewriter.graph, rewriter.target is Target.KERNELS)
+    # Custom ops with stored statistics alone are affine maps, which may fold.
+    matches = [
+        match for match in found.matches if match.nodes[0].op not in STORED_OPS or match.traces
+    ]
+    rewriter.protected.update(node for match in matches for node in match.nodes)
+    for miss in found.near_misses:
+        rewriter.protected.update(miss.nodes)
+        rewriter.record(Entry.of_nodes(NEAR_MISS, miss.nodes, Action.LEFT, miss.reason))
+    of_constants = [match for match in matches if weights.is_of_constant(match)]
+    if Pass.WEIGHTS not in skipped:
+        weights.fold_weights(rewriter, track(of_constants, "Folding weight norms"))
+    if Pass.FUSE not in skipped:
+        others = [match for match in matches if not weights.is_of_constant(match)]
+        fuse(rewriter, track(others, "Fusing"), group_op)
+
+    spelled = activations.spelled_activations(rewriter)
+    rewriter.protected.update(node for each in spelled for node in each.nodes)
+    objections: fold.Objections = {}
+    if Pass.HARD_SWISH not in skipped:
+        for each in spelled:
+            if each.name == HARD_SWISH and each.nodes[-1].is_alive:
+                activations.name_hard_swish(rewriter, each)
+    if Pass.FOLD not in skipped:
+        fold.fold_backward(rewriter, objections)
+        fold.fold_forward(rewriter, objections)
+    leftovers.settle(rewriter, objections, Pass.FOLD not in skipped)
+
+
+def _count_nodes(model: Model) -> int:
+    return sum(1 for _ in walk(model.proto.graph.node))

@@ -1,0 +1,230 @@
+"""Checking a rewrite by running its old nodes against its new ones on seeded inputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+import onnx
+
+from normonnx.emit.builder import Builder
+from normonnx.errors import ModelError
+from normonnx.graph.graph import Graph
+from normonnx.graph.nodes import Node, Value, in_order
+from normonnx.passes.fragment import Runner
+from normonnx.sizes import Shape, Size, substitute, symbols
+from normonnx.tensors import FLOAT32, is_float, resolution
+
+#: The most elements that a probe's input may have.
+LARGEST_PROBE = 2**25
+#: Larger inputs are tried at a smaller size first.
+_SMALL_PROBE = 2**14
+_SMALL_SIZES = (2, 3, 5, 4, 7, 6)
+_TOLERANCE = 2e-4
+_POOL_SIZE = 65_537
+_DIFFERS = "the rewrite failed its probe"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """How to try out a rewrite."""
+
+    #: The old nodes. Those that compute their shapes are added.
+    nodes: Sequence[Node]
+    #: The shapes of the data inputs, which take both signs. Other inputs are positive.
+    shapes: Mapping[Value, Shape] = field(default_factory=dict)
+    #: The axes of the data inputs that may be given another size.
+    free_axes: Container[int] = ()
+    #: Sizes that the symbols of those shapes must have.
+    sizes: Mapping[Size, int] = field(default_factory=dict)
+    #: The deviations of the data. A small one shows a wrong ε.
+    deviations: Sequence[float] = (1.0,)
+
+
+class Prober:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._runner = graph, Runner()
+
+    def objection(self, probe: Probe, b: Builder, outputs: Sequence[Value]) -> str | None:
+        """None if the new nodes give the same `outputs` as the old ones."""
+        nodes, inputs = self._surroundings(probe, b.nodes, b.data)
+        objection = None
+        for numbers, shapes in _sizes_to_try(probe, inputs):
+            if max(map(math.prod, shapes.values()), default=0) > LARGEST_PROBE:
+                return f"a probe of it would have more than {LARGEST_PROBE:,} elements"
+            try:
+                objection = self._compare(probe, nodes, b, outputs, inputs, numbers, shapes)
+            except ModelError as error:
+                objection = f"its probe failed. {error}"
+            if objection is None:
+                break
+        return objection
+
+    def proven_difference(self, probe: Probe, b: Builder, outputs: Sequence[Value]) -> str | None:
+        """The same for any op. One that random inputs do not suit gets the benefit of the doubt."""
+        outputs = [value for value in outputs if value]
+        objection = self.objection(probe, b, outputs)
+        if objection and objection.startswith(_DIFFERS):
+            itself = Builder(self._graph.opset, str)
+            itself.nodes = [node.proto for node in probe.nodes]
+            is_repeatable = not self.objection(probe, itself, outputs)
+            return objection if is_repeatable else None
+        return None
+
+    def _surroundings(
+        self, probe: Probe, new: Sequence[onnx.NodeProto], data: Container[str]
+    ) -> tuple[list[Node], list[Value]]:
+        """The old nodes with those that compute their shapes, and what both sides read."""
+        nodes, scope = set(probe.nodes), probe.nodes[-1].scope
+        produced = {name for node in new for name in node.output}
+        names = [n for node in new for n in node.input if n and n not in produced and n not in data]
+        read_by_new = [value for name in names if (value := scope.find(name))]
+        pending = [*read_by_new, *(v for node in probe.nodes for v in node.inputs if v)]
+        inputs: dict[Value, None] = {}
+        while pending:
+            value = pending.pop()
+            node = value.producer
+            if node in nodes or value in inputs:
+                continue
+            is_known = value.is_constant or (value.sizes is not None and None not in value.sizes)
+            if is_known or is_float(value.dtype) or node is None or node.bodies:
+                inputs[value] = None
+            else:
+                nodes.add(node)
+                pending += filter(None, node.inputs)
+        depth = {each: len(each.path) for each in {node.scope for node in nodes}}
+        return sorted(in_order(nodes), key=lambda node: depth[node.scope]), list(inputs)
+
+    def _compare(
+        self,
+        probe: Probe,
+        nodes: Sequence[Node],
+        b: Builder,
+        outputs: Sequence[Value],
+        inputs: Sequence[Value],
+        numbers: Mapping[str, int],
+        shapes: Mapping[Value, tuple[int, ...]],
+    ) -> str | None:
+        resized = {_fixed(shape, numbers): shapes[value] for value, shape in probe.shapes.items()}
+        given = {v.name: self._known(v, numbers, resized) for v in inputs if v not in shapes}
+        new_data = {name: _as_float32(array) for name, array in b.data.items()}
+        new_data |= {n: _resized(a, resized) for n, a in new_data.items() if a.dtype == np.int64}
+        old, names = [node.proto for node in nodes], [value.name for value in outputs]
+        coarsest = max((resolution(v.dtype) for v in outputs if is_float(v.dtype)), default=0)
+        for deviation in probe.deviations:
+            for seed, (value, shape) in enumerate(shapes.items()):
+                is_data = value in probe.shapes
+                given[value.name] = _noise(value, shape, seed, deviation if is_data else None)
+            # The new nodes may read a view that one of the old nodes makes.
+            shared = [n for n in dict.fromkeys(i for x in b.nodes for i in x.input if i)]
+            shared = [n for n in shared if n not in names and any(n in x.output for x in old)]
+            results = self._runner.run(old, self._graph.opset, given, [*names, *shared])
+            views = dict(zip(shared, results[len(names) :], strict=True))
+            found = self._runner.run(b.nodes, b.opset, given | views | new_data, names)
+            for expected, actual in zip(results, found, strict=False):
+                if difference := _difference(expected, actual, max(_TOLERANCE, 4 * coarsest)):
+                    return f"{_DIFFERS}: {difference}"
+        return None
+
+    def _known(
+        self, value: Value, numbers: Mapping[str, int], resized: Mapping[tuple, tuple]
+    ) -> np.ndarray:
+        if value.sizes is None:
+            array = self._graph.constants.get(value)
+            if array is None:
+                raise ModelError(f"the constant {value.name!r} cannot be computed")
+        else:
+            sizes = [substitute(size, numbers) for size in value.sizes.flat]
+            array = np.array(sizes).reshape(value.sizes.shape).astype(value.dtype)
+        return _resized(_as_float32(array), resized)
+
+
+def _sizes_to_try(
+    probe: Probe, inputs: Sequence[Value]
+) -> Iterator[tuple[dict[str, int], dict[Value, tuple[int, ...]]]]:
+    """Numbers for the symbols and shapes for the random inputs: small ones first, then real ones."""
+    random = {
+        value: probe.shapes.get(value, value.shape or ())
+        for value in inputs
+        if not value.is_constant and (value.sizes is None or None in value.sizes)
+    }
+    dims = [dim for shape in random.values() for dim in shape]
+    dims += [size for value in inputs if value.sizes is not None for size in value.sizes.flat]
+    sizes = [dim for dim in dims if isinstance(dim, Size)]
+    names = sorted({name for size in sizes for name in symbols(size)})
+    multiple = math.lcm(*(size.factor.denominator for size in sizes))
+    numbers = {n: k * multiple for n, k in zip(names, itertools.cycle(_SMALL_SIZES), strict=False)}
+    for size, number in probe.sizes.items():
+        for name in symbols(size):
+            numbers[name] = number if len(size.powers) == 1 and size.factor == 1 else 1
+        if (found := substitute(size, numbers)) != number:
+            numbers[min(symbols(size))] = max(int(number / found), 1)
+    real = {value: _fixed(shape, numbers) for value, shape in random.items()}
+    small = real | {
+        value: tuple(
+            min(size, _SMALL_SIZES[axis % len(_SMALL_SIZES)]) if axis in probe.free_axes else size
+            for axis, size in enumerate(real[value])
+        )
+        for value in probe.shapes
+        if value in real and math.prod(real[value]) > _SMALL_PROBE
+    }
+    if small != real:
+        yield numbers, small
+    yield numbers, real
+
+
+def _fixed(shape: Shape, numbers: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(max(int(substitute(dim, numbers)), 0) for dim in shape)
+
+
+def _resized(array: np.ndarray, resized: Mapping[tuple, tuple]) -> np.ndarray:
+    """A constant that spells out the shape of an input follows that input's new shape."""
+    if (
+        array.dtype == np.int64
+        and array.ndim == 1
+        and 1 < array.size <= max(map(len, resized), default=0)
+    ):
+        return np.array(resized.get(tuple(array.tolist()), array), np.int64)
+    return array
+
+
+def _as_float32(array: np.ndarray) -> np.ndarray:
+    # Small arrays are copied, because ONNX Runtime updates running statistics in place.
+    if not is_float(array.dtype):
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(FLOAT32, order="C", copy=array.ndim == 1)
+
+
+@cache
+def _pool() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(_POOL_SIZE, FLOAT32)
+
+
+def _noise(value: Value, shape: tuple[int, ...], seed: int, deviation: float | None) -> np.ndarray:
+    if value.dtype is None:
+        raise ModelError(f"the type of {value.name!r} is not known")
+    normal = np.resize(_pool()[(seed * 4099) % (_POOL_SIZE // 2) :][: math.prod(shape)], shape)
+    if not is_float(value.dtype):
+        return (normal > 0).astype(value.dtype)
+    return np.asarray(np.abs(normal) / 2 + 0.5 if deviation is None else (normal + 0.5) * deviation)
+
+
+def _difference(expected: np.ndarray, actual: np.ndarray, tolerance: float) -> str | None:
+    if expected.shape != actual.shape:
+        return f"the output's shape went from {expected.shape} to {actual.shape}"
+    if not is_float(expected.dtype):
+        return None if np.array_equal(expected, actual) else "the outputs differ"
+    if not expected.size:
+        return None
+    if not np.isfinite(expected.min() + expected.max()):
+        finite = np.isfinite(expected)
+        if not finite.any() or not np.array_equal(expected[~finite], actual[~finite], True):
+            return "the outputs are not finite"
+        expected, actual = expected[finite], actual[finite]
+    error, peak = np.abs(expected - actual).max(), max(expected.max(), -expected.min())
+    return None if error <= tolerance * peak else f"off by {error:.2g}, at a peak of {peak:.2g}"

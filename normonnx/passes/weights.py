@@ -1,0 +1,56 @@
+"""Norms of constants, such as weight norm and weight standardization, become plain weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from normonnx.graph.nodes import Node, Value
+from normonnx.passes.linear import why_quantized
+from normonnx.passes.probe import Probe
+from normonnx.passes.report import Action, Entry
+from normonnx.passes.rewriter import Rewriter, outcome
+from normonnx.recognize.match import Match
+from normonnx.recognize.rules import VIEWS
+from normonnx.tensors import FLOAT64
+
+
+def is_of_constant(match: Match) -> bool:
+    return all(isinstance(each, Value) and each.is_constant for each in match.inputs)
+
+
+def fold_weights(rewriter: Rewriter, matches: Iterable[Match]) -> None:
+    for match in matches:
+        objection = match.obstacle or why_quantized(match.inputs[0]) or _fold(rewriter, match)  # type: ignore[arg-type]
+        rewriter.record(Entry.of_match(match, *outcome(objection, Action.FOLDED, "into a weight")))
+
+
+def _fold(rewriter: Rewriter, match: Match) -> str | None:
+    constants, nodes = rewriter.graph.constants, [*match.context]
+    values = {tensor.name: constants.get(tensor) for tensor in match.inputs}  # type: ignore[arg-type]
+    if any(array is None for array in values.values()):
+        return "its input cannot be computed"
+    with np.errstate(all="ignore"):
+        weight = match.evaluate(values)  # type: ignore[arg-type]
+        while (view := nodes[-1].output.sole_reader()) and _is_reshape(view):
+            nodes.append(view)
+            weight = weight.reshape(view.output.shape)
+        output = nodes[-1].output
+        weight = weight.astype(output.dtype)
+    if not np.isfinite(weight.astype(FLOAT64) if weight.itemsize < 4 else weight).all():
+        return f"its result is not finite in {output.dtype}"
+    if objection := rewriter.why_no_room(match.source, *nodes):  # type: ignore[arg-type]
+        return objection
+    b = rewriter.builder(match.label)
+    if output.is_output:
+        b.rename(b.constant(weight, output.dtype, "weight"), output.name)
+    else:
+        b.data[output.name] = weight
+    return rewriter.replace(nodes[-1:], b, Probe(nodes))
+
+
+def _is_reshape(node: Node) -> bool:
+    shape = node.output.shape
+    is_fixed = shape is not None and all(isinstance(dim, int) for dim in shape)
+    return node.op in VIEWS and node.op != "Transpose" and is_fixed

@@ -1,0 +1,83 @@
+"""Opening a model in ONNX Runtime."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+from normonnx import ops
+from normonnx.errors import ModelError, NormOnnxError
+from normonnx.graph.load import Model
+from normonnx.graph.save import runnable
+from normonnx.runtime.library import library_path
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+
+# Registering the library twice with the same options is an error.
+_registered: weakref.WeakSet[ort.SessionOptions] = weakref.WeakSet()
+
+
+def plain_options() -> ort.SessionOptions:
+    """Optimizations off: what such a session computes is the meaning of a model."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = _FATAL_ONLY
+    return options
+
+
+def with_kernels(options: ort.SessionOptions) -> ort.SessionOptions:
+    if options not in _registered:
+        options.register_custom_ops_library(library_path())
+        _registered.add(options)
+    return options
+
+
+def uses_kernels(model: Model) -> bool:
+    return any(each.domain == ops.DOMAIN for each in model.proto.opset_import)
+
+
+def open_session(
+    model: Model,
+    options: ort.SessionOptions | None = None,
+    providers: Sequence[Any] | None = None,
+    *,
+    kernels: bool = True,
+) -> ort.InferenceSession:
+    """Without `kernels`, custom ops run as their function bodies."""
+    options = options or ort.SessionOptions()
+    if kernels and uses_kernels(model):
+        with_kernels(options)
+    with runnable(model) as source, translating_errors("ONNX Runtime cannot load the model"):
+        return ort.InferenceSession(source, options, providers or [CPU], enable_fallback=False)
+
+
+@contextmanager
+def translating_errors(context: str) -> Iterator[None]:
+    try:
+        yield
+    except NormOnnxError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        raise ModelError(f"{context}: {str(error).strip()}") from error
+
+
+@cache
+def newest_opset() -> int:
+    """The newest opset that the installed ONNX Runtime loads."""
+    graph = onnx.parser.parse_graph("g (float x) => (float y) { y = Neg(x) }")
+    for opset in range(onnx.defs.onnx_opset_version(), 21, -1):
+        imports = [onnx.helper.make_opsetid("", opset)]
+        proto = onnx.helper.make_model(graph, ir_version=8, opset_imports=imports)
+        try:
+            open_session(Model(proto), plain_options())
+        except ModelError:
+            continue
+        return opset
+    return 21
