@@ -59,7 +59,7 @@ def load_arrays(source: PathLike | Mapping[str, Any]) -> dict[str, np.ndarray]:
     if isinstance(source, Mapping):
         return {name: np.asarray(value) for name, value in source.items()}
     try:
-        with np.lib.npyio.NpzFile(os.fspath(source), allow_pickle=False) as archive:
+        with open(source, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = dict(archive)
     except OSError as error:
         raise InputError(f"cannot read {source}: {error.strerror or error}") from error

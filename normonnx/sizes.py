@@ -82,8 +82,9 @@ def is_static(shape: Sequence[Dim] | None) -> bool:
     return shape is not None and all(isinstance(dim, int) for dim in shape)
 
 
-def count(dims: Iterable[Dim]) -> Any:
-    return math.prod(dims)  # type: ignore[arg-type]
+def count(dims: Any) -> Any:
+    """The number of elements of a shape, which must be known."""
+    return math.prod(dims)
 
 
 def symbols(value: Any) -> set[str]:

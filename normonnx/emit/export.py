@@ -54,7 +54,7 @@ def export(
 def append_norm(
     graph: gs.Graph, kind: str, x: gs.Tensor, *, form: str = "op", **options: Any
 ) -> gs.Variable:
-    """Append a norm of `x` to a graphsurgeon graph, at that graph's opset, and return its output."""
+    """Append a norm of `x` to a graphsurgeon graph, at its opset, and return its output."""
     import onnx_graphsurgeon as gs
 
     if x.shape is None or x.dtype is None:

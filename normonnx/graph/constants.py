@@ -160,7 +160,7 @@ def _size_rule(node: Node) -> Callable[[Any, Any], Any] | None:
         return right - -left if isinstance(right, Size) else left - -right
 
     rules = {"Mul": operator.mul, "Sub": operator.sub, "Add": add, "Div": divide, "Equal": equal}
-    return rules.get(node.op)  # type: ignore[return-value]
+    return rules.get(node.op)
 
 
 def _or_none(function: Callable[..., Any], *operands: Any) -> Any:

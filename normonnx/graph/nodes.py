@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
 
 from normonnx.errors import ModelError
+from normonnx.sizes import is_static
 from normonnx.tensors import Tensor
 
 
@@ -34,6 +35,12 @@ class Value(Tensor):
     @property
     def rank(self) -> int | None:
         return None if self.shape is None else len(self.shape)
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The shape, which must be static."""
+        assert is_static(self.shape)
+        return cast(tuple[int, ...], self.shape)
 
     def data_readers(self) -> list[Node]:
         """The readers that need more than the shape or the type."""

@@ -32,6 +32,7 @@ from normonnx.progress import track
 LARGEST_EMBEDDED = 2**31 - 2**24
 # Aligned data can be mapped into memory by the runtime.
 _ALIGNMENT = 4096
+_MOST_SIZES = 2**16
 
 
 def save(model: Model, path: PathLike) -> None:
@@ -104,10 +105,14 @@ def _initializer_head(model: Model, tensor: onnx.TensorProto) -> tuple[bytes, in
 
 def _save_external(model: Model, path: Path) -> None:
     """Two files cannot be replaced at once, so the data takes a name that nothing relies on."""
+    for tensor in all_tensors(model.proto):
+        if is_detached(tensor) and _may_be_sizes(tensor):
+            model.weights.embed(tensor)
     tensors = [
         tensor
         for tensor in all_tensors(model.proto)
         if is_detached(tensor) or len(tensor.raw_data) >= SMALLEST_DETACHED
+        if not _may_be_sizes(tensor)
     ]
     outdated = _own_data_files(path) - set(model.weights.paths)
     with staged(path) as temporary:
@@ -130,6 +135,12 @@ def _save_external(model: Model, path: Path) -> None:
     for old in outdated - {data_path.resolve()}:
         with suppress(OSError):
             old.unlink()
+
+
+def _may_be_sizes(tensor: onnx.TensorProto) -> bool:
+    """Shape inference refuses external data, for example as the sizes of a Split."""
+    is_short_list = len(tensor.dims) == 1 and tensor.dims[0] <= _MOST_SIZES
+    return is_short_list and tensor.data_type == onnx.TensorProto.INT64
 
 
 def _data_name(path: Path, content: Path) -> Path:

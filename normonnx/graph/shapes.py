@@ -160,7 +160,7 @@ class Shapes:
                 self._read(value, inferred, sizes)
 
     def _describe(self, value: Value, names: dict[Size, str]) -> tuple[Any, ...]:
-        shape = value.shape and tuple(
+        shape: Any = value.shape and tuple[Any, ...](
             dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
             for dim in value.shape
         )
@@ -297,6 +297,8 @@ def _violation(node: Node, schema: onnx.defs.OpSchema) -> str | None:
     for name, formal_attribute in schema.attributes.items():
         if name not in given and formal_attribute.required:
             return f"its attribute {name} is missing"
-        if name in given and given[name] != int(formal_attribute.type.value):
+        if name in given and given[name] != getattr(
+            onnx.AttributeProto, formal_attribute.type.name
+        ):
             return f"its attribute {name} has the wrong type"
     return None

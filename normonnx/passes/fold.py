@@ -197,14 +197,13 @@ def _small_input(layer: Linear) -> Shape:
     """The smallest shape that shows all that the layer does, borders included."""
     node, attributes = layer.node, layer.node.attributes
     if node.op == "Gemm":
-        bias_shape = layer.bias.shape if layer.bias and layer.bias.rank == 2 else (1,)
-        rows = max(bias_shape[0], 2)  # type: ignore[index,type-var]
+        rows = max(layer.bias.dims[0], 2) if layer.bias and layer.bias.rank == 2 else 2
         return (layer.inputs, rows) if layer.input_axis == -2 else (rows, layer.inputs)
     if node.op == "MatMul":
         shape = [2] * (layer.rank or 2)
         shape[layer.input_axis] = layer.inputs
         return tuple(shape)
-    kernel = layer.weight.shape[2:]  # type: ignore[index]
+    kernel = layer.weight.dims[2:]
     if "output_shape" in attributes and layer.x.shape:
         return layer.x.shape
     dilations = attributes.get("dilations") or [1] * len(kernel)

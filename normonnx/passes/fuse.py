@@ -96,7 +96,8 @@ def emitted(rewriter: Rewriter, match: Match, emit: Emitter) -> Builder:
     ):
         b.rename(sums[0], total.name)
     elif sums and b.nodes[-1].domain == ops.DOMAIN:
-        del b.nodes[-1].output[1:]
+        # A call must list every output of its function. The kernel skips one with no name.
+        b.nodes[-1].output[1] = ""
     return b
 
 

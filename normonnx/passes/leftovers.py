@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def settle(rewriter: Rewriter, objections: Objections, may_merge: bool) -> None:
 
 def _chains(rewriter: Rewriter) -> Iterator[tuple[Node, Affine | None]]:
     """Each node that no earlier chain holds, with the longest chain per channel that it begins."""
-    graph, seen = rewriter.graph, set()
+    graph, seen = rewriter.graph, set[Node]()
     for node in list(graph.nodes()):
         if node in seen or node in rewriter.protected or not node.is_alive:
             continue
@@ -135,7 +136,12 @@ def _merge(rewriter: Rewriter, chain: Affine, emit: Callable[[Builder, Affine], 
 
 def _batch_norm(b: Builder, chain: Affine) -> str:
     """ONNX Runtime runs this in one pass, and in the layout of the convolutions around it."""
-    arrays = {"scale": chain.scale, "bias": chain.shift, "mean": 0, "var": 1 - _NEUTRAL_EPSILON}
+    arrays: dict[str, Any] = {
+        "scale": chain.scale,
+        "bias": chain.shift,
+        "mean": 0,
+        "var": 1 - _NEUTRAL_EPSILON,
+    }
     inputs = [
         b.constant(np.broadcast_to(array, chain.size), chain.x.dtype, name)
         for name, array in arrays.items()

@@ -132,7 +132,7 @@ def folded(
     if scales or is_before:
         blocks = _read(constants, layer.weight).reshape(layer.blocks)
     if scales:
-        weight = _scaled(layer, blocks, chain.scale, is_before).reshape(layer.weight.shape)
+        weight = _scaled(layer, blocks, chain.scale, is_before).reshape(layer.weight.dims)
     if not is_before:
         bias = bias * chain.scale + chain.shift
     elif chain.shift.any():

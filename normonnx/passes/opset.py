@@ -7,6 +7,7 @@ gets one node at a time, norms are rewritten here, and each conversion is probed
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -137,7 +138,7 @@ def _alone(graph: Graph, node: Node) -> onnx.ModelProto:
 def _info(value: Value) -> onnx.ValueInfoProto:
     if value.dtype is None:
         return onnx.ValueInfoProto(name=value.name, type=value.container)
-    shape = value.shape and [dim if isinstance(dim, int) else None for dim in value.shape]
+    shape: Any = value.shape and [dim if isinstance(dim, int) else None for dim in value.shape]
     return helper.make_tensor_value_info(
         value.name, helper.np_dtype_to_tensor_dtype(value.dtype), shape
     )

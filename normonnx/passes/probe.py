@@ -114,14 +114,14 @@ class Prober:
         new_data = {name: _as_float32(array) for name, array in b.data.items()}
         new_data |= {n: _resized(a, resized) for n, a in new_data.items() if a.dtype == np.int64}
         old, names = [node.proto for node in nodes], [value.name for value in outputs]
+        # The new nodes may read a view that one of the old nodes makes.
+        inner = {name for node in old for name in node.output} - {"", *names}
+        shared = sorted(inner & {name for node in b.nodes for name in node.input})
         coarsest = max((resolution(v.dtype) for v in outputs if is_float(v.dtype)), default=0)
         for deviation in probe.deviations:
             for seed, (value, shape) in enumerate(shapes.items()):
                 is_data = value in probe.shapes
                 given[value.name] = _noise(value, shape, seed, deviation if is_data else None)
-            # The new nodes may read a view that one of the old nodes makes.
-            shared = [n for n in dict.fromkeys(i for x in b.nodes for i in x.input if i)]
-            shared = [n for n in shared if n not in names and any(n in x.output for x in old)]
             results = self._runner.run(old, self._graph.opset, given, [*names, *shared])
             views = dict(zip(shared, results[len(names) :], strict=True))
             found = self._runner.run(b.nodes, b.opset, given | views | new_data, names)
@@ -146,7 +146,7 @@ class Prober:
 def _sizes_to_try(
     probe: Probe, inputs: Sequence[Value]
 ) -> Iterator[tuple[dict[str, int], dict[Value, tuple[int, ...]]]]:
-    """Numbers for the symbols and shapes for the random inputs: small ones first, then real ones."""
+    """Numbers for the symbols and shapes for the random inputs: first small, then real."""
     random = {
         value: probe.shapes.get(value, value.shape or ())
         for value in inputs

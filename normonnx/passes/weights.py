@@ -13,6 +13,7 @@ from normonnx.passes.report import Action, Entry
 from normonnx.passes.rewriter import Rewriter, outcome
 from normonnx.recognize.match import Match
 from normonnx.recognize.rules import VIEWS
+from normonnx.sizes import is_static
 from normonnx.tensors import FLOAT64
 
 
@@ -35,7 +36,7 @@ def _fold(rewriter: Rewriter, match: Match) -> str | None:
         weight = match.evaluate(values)  # type: ignore[arg-type]
         while (view := nodes[-1].output.sole_reader()) and _is_reshape(view):
             nodes.append(view)
-            weight = weight.reshape(view.output.shape)
+            weight = weight.reshape(view.output.dims)
         output = nodes[-1].output
         weight = weight.astype(output.dtype)
     if not np.isfinite(weight.astype(FLOAT64) if weight.itemsize < 4 else weight).all():
@@ -51,6 +52,4 @@ def _fold(rewriter: Rewriter, match: Match) -> str | None:
 
 
 def _is_reshape(node: Node) -> bool:
-    shape = node.output.shape
-    is_fixed = shape is not None and all(isinstance(dim, int) for dim in shape)
-    return node.op in VIEWS and node.op != "Transpose" and is_fixed
+    return node.op in VIEWS and node.op != "Transpose" and is_static(node.output.shape)

@@ -68,7 +68,8 @@ def _with_parameters(
         if meaning.polynomial.is_close(_leaky(INPUT, slope), 1e-12):
             return Activated(Activation.LEAKY_RELU, nodes, trace, alpha=slope)
     elif applied.function == "Sin" and linear.number() == 1 and len(meaning.layout) > 1:
-        if parts.keys() == {product((applied, 2))} and argument.keys() == {product((X, 1))}:
+        is_squared = parts.keys() == {product((applied, 2))}
+        if is_squared and argument.keys() == {product((X, 1))}:
             coefficients = {"frequency": argument.popitem()[1], "amplitude": parts.popitem()[1]}
             parameters = {
                 name: per_channel(

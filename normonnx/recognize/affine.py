@@ -91,7 +91,7 @@ def read_step(graph: Graph, node: Node, rank: int | None = None) -> Affine | Non
             step = _arithmetic(graph, node, rank)
         else:
             match = read_stored(graph, node, rank)
-            step = match and _normalization(match, rank or node.inputs[0].rank)
+            step = _normalization(match, rank or node.inputs[0].rank) if match else None
     if not step or not step.size or not np.isfinite(step.scale + step.shift).all():
         return None
     if step.axis is None or step.x.shape is None:

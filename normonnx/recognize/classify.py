@@ -64,9 +64,9 @@ def classify(meaning: Meaning, constants: Constants, preferred: Sequence[Kind]) 
     if epsilon < 0:
         raise NoMeaning("its epsilon is negative")
     norm = _with_affine(terms, epsilon)
-    if not is_centred and not epsilon and not terms.bias and factor.is_close(size_of(over)):
-        if weight := kinds.weight(norm, over, terms.layout):
-            return Classified(weight)
+    is_length = not is_centred and not epsilon and factor.is_close(size_of(over))
+    if is_length and not terms.bias and (weight := kinds.weight(norm, over, terms.layout)):
+        return Classified(weight)
     norm = _with_variance_factor(norm, factor, over, is_centred)
     if terms.slope:
         return Classified(*mixtures.batch_instance(terms, norm, over, is_centred))
@@ -88,8 +88,9 @@ def _terms(meaning: Meaning, constants: Constants) -> Terms:
     for monomial, coefficient in parts.items():
         (mean, power), *others = monomial - {(root, -1)} or [(None, 0)]
         weight = coefficient.multiple_of(scale)
-        is_mean = isinstance(mean, Mean) and (mean.of, mean.power, power) == (X, 1, 1)
-        if not is_mean or others or weight is None or (root, -1) not in monomial:
+        if not isinstance(mean, Mean) or (mean.of, mean.power, power) != (X, 1, 1):
+            raise NoMeaning
+        if others or weight is None or (root, -1) not in monomial:
             raise NoMeaning
         centres[mean.over] = -weight
     offset = root.of.by_input().get(UNIT, ZERO)

@@ -14,6 +14,8 @@ from normonnx.graph.nodes import Node, Value
 from normonnx.norm import OVER_AXES
 from normonnx.recognize import rules
 from normonnx.recognize.activations import HARD_SWISH, activations_of
+from normonnx.recognize.algebra import X
+from normonnx.recognize.classify import deviations
 from normonnx.recognize.custom import read_custom
 from normonnx.recognize.match import Match, NearMiss
 from normonnx.recognize.regions import matches_in
@@ -51,7 +53,7 @@ def find_norms(graph: Graph, for_kernels: bool = False) -> Found:
         root = _root(graph, node, found.taken)
         if root and (root, node.scope) not in traces:
             trace = traces[root, node.scope] = Trace(graph, root)
-            trace.follow(node.scope, rules.NORM_RULES, found.taken)
+            trace.follow(node.scope, rules.NORM_RULES, found.taken, _is_last)
             items = list(matches_in(trace, for_kernels)) or _dead_ends(trace)
             for item in items:
                 if isinstance(item, Match) or explained.isdisjoint(item.nodes):
@@ -74,6 +76,16 @@ def _takes_statistics(node: Node) -> bool:
     if node.op == "BatchNormalization":
         return rules.is_training(node)
     return node.op in rules.REDUCTIONS or node.op in rules.NORM_OPS
+
+
+def _is_last(trace: Trace, value: Value) -> bool:
+    """Whether the value is normalized, and is needed by something that cannot be in that norm."""
+    polynomial = trace.meanings[value].polynomial
+    return (
+        X in polynomial.atoms
+        and any(n.op not in rules.NORM_RULES or _takes_statistics(n) for n in value.data_readers())
+        and bool(deviations(polynomial))
+    )
 
 
 def _root(graph: Graph, anchor: Node, taken: Container[Node]) -> Value | None:

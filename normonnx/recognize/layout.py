@@ -125,12 +125,12 @@ def inner_share(axis: Axis, pieces: Pieces) -> Dim | None:
     """The size of the innermost part of `axis` that `pieces` cover, if they touch no other."""
     rest, size = list(axis), 1
     while rest and covers(pieces, rest[-1:]):
-        size = size * rest.pop().size  # type: ignore[assignment]
+        size = size * rest.pop().size
     if rest:
         last = rest[-1]
         for piece in pieces:
             if piece.stride == last.stride and last.contains(piece):
-                rest[-1], size = last.split(ratio(last.size, piece.size))[0], size * piece.size  # type: ignore[assignment]
+                rest[-1], size = last.split(ratio(last.size, piece.size))[0], size * piece.size
     return None if overlap(rest, pieces) else size
 
 

@@ -98,9 +98,9 @@ def _input(trace: Trace, output: Value, context: Sequence[Node]) -> Operand:
     if context[-1].op not in rules.VIEWS:
         for view, view_layout in views.items():
             is_same_order = layouts.flat(view_layout) == layouts.flat(layout)
-            if is_same_order and view.shape == layouts.sizes(view_layout):
-                if reshaped := reshape(view, layouts.sizes(layout)):
-                    return reshaped
+            is_plain = is_same_order and view.shape == layouts.sizes(view_layout)
+            if is_plain and (reshaped := reshape(view, layouts.sizes(layout))):
+                return reshaped
     raise NoMeaning
 
 

@@ -68,10 +68,10 @@ def _binary(operation: Operation) -> Rule:
     def rule(trace: Trace, node: Node) -> Meaning:
         traced = next(trace.meanings[value] for value in node.inputs if value in trace.meanings)
         others = [v for v in node.inputs if v not in trace.meanings and not v.is_constant]
-        if others and traced.polynomial.atoms == trace.meanings[trace.root].polynomial.atoms:
-            # A residual stream would be followed for as long as it goes on.
-            if operation in (operator.add, operator.sub):
-                raise NoMeaning
+        is_raw = traced.polynomial.atoms == trace.meanings[trace.root].polynomial.atoms
+        # A residual stream would be followed for as long as it goes on.
+        if others and is_raw and operation in (operator.add, operator.sub):
+            raise NoMeaning
         result, *rest = (trace.operand(value, traced.layout) for value in node.inputs)
         for other in rest:
             result = _combine(operation, result, other)

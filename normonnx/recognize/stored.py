@@ -17,7 +17,7 @@ from normonnx.recognize.match import Match
 def stored_norms(graph: Graph, excluded: Container[Node] = ()) -> list[Match]:
     """BatchNormalization nodes, and the arithmetic that spells one. `excluded` holds the nodes of
     the norms that `find_norms` returned, of which such arithmetic may be a part."""
-    matches, taken = [], set()
+    matches, taken = [], set[Node]()
     for node in graph.nodes():
         match = None
         if node in excluded or node in taken:

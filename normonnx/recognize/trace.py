@@ -41,7 +41,13 @@ class Trace:
         #: Why the trace ended at a node, where that may interest the user.
         self.stops: dict[Node, str] = {}
 
-    def follow(self, scope: Scope, rules: Mapping[str, Rule], taken: Container[Node] = ()) -> None:
+    def follow(
+        self,
+        scope: Scope,
+        rules: Mapping[str, Rule],
+        taken: Container[Node] = (),
+        ends_at: Callable[[Trace, Value], bool] = lambda trace, value: False,
+    ) -> None:
         queued: set[Node] = set()
         queue: list[tuple[tuple[int, ...], int, Node]] = []
 
@@ -55,7 +61,8 @@ class Trace:
         enqueue(self.root, 0)
         while queue:
             _, depth, node = heapq.heappop(queue)
-            if is_float(node.output.dtype) and self.apply(rules[node.op], node):
+            has_meaning = is_float(node.output.dtype) and self.apply(rules[node.op], node)
+            if has_meaning and not ends_at(self, node.output):
                 enqueue(node.output, depth + 1)
 
     def apply(self, rule: Rule, node: Node) -> bool:
