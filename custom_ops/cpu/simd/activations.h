@@ -1,9 +1,10 @@
 // The activations. They share one short exp2, which spends nothing on the last bit or on subnormal
-// results. The polynomials are minimax fits, lowest power first.
+// results.
 #pragma once
 
 #include <cmath>
 
+#include "common/polynomials.h"
 #include "cpu/simd/vector.h"
 
 namespace normonnx::cpu {
@@ -11,15 +12,6 @@ namespace {
 
 constexpr double kPi = 3.14159265358979323846;
 constexpr double kLog2E = 1.44269504088896340736;
-
-template <class... Higher>
-NORMONNX_INLINE Vec polynomial(Vec x, float lowest, Higher... higher) {
-  if constexpr (sizeof...(higher) == 0) {
-    return lowest;
-  } else {
-    return xsimd::fma(polynomial(x, higher...), x, Vec(lowest));
-  }
-}
 
 // Relative error 2e-7. Overflows to infinity and underflows to 0.
 NORMONNX_INLINE Vec exp2(Vec t) {
@@ -57,10 +49,7 @@ struct Activate {
       constexpr double factor = -2 * kLog2E * 0.797884560802865356;  // (1 + tanh u) / 2 = σ(2u)
       return y / (1.f + exp2(y * polynomial(y * y, float(factor), float(factor * 0.044715))));
     } else if constexpr (kActivation == Activation::Gelu) {
-      // The polynomial is log2 of the normal distribution's tail, and falls for ever.
-      const Vec tail = exp2(polynomial(xsimd::abs(y), -1.f, -1.15110791f, -0.459177315f,
-                                       -0.0526097976f, 0.00725193461f, -0.000296989805f,
-                                       -0.000114364564f, 2.32560888e-05f, -1.41571081e-06f));
+      const Vec tail = exp2(log2_normal_tail(xsimd::abs(y)));
       return y * xsimd::select(y < 0.f, tail, 1.f - tail);
     } else {
       return y;
@@ -94,9 +83,7 @@ struct Activate<Activation::Snake> {
 
   NORMONNX_INLINE Vec operator()(Vec y) const {
     const Vec f = fraction(y), square = f * f;
-    const Vec sinc_squared = polynomial(square, 9.86960316f, -32.4696045f, 42.7257538f,
-                                        -30.0887775f, 13.0006104f, -3.28591394f);
-    return xsimd::fma(amplitude * square, sinc_squared, y);
+    return xsimd::fma(amplitude * square, sinc_squared(square), y);
   }
 };
 
