@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.18)
 project(normonnx_ops LANGUAGES CXX)
 
 option(NORMONNX_CUDA "Build the CUDA kernels too" OFF)
-option(NORMONNX_CUDA_EMULATED "Build the CUDA kernels for the host, for tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -32,18 +31,10 @@ if(NOT APPLE)
 endif()
 
 # Each of these folders adds its sources to normonnx_ops.
-if(NOT NORMONNX_CUDA_EMULATED)
-  add_subdirectory(cpu)
-endif()
-if(NORMONNX_CUDA AND NORMONNX_CUDA_EMULATED)
-  message(FATAL_ERROR "Choose one of NORMONNX_CUDA and NORMONNX_CUDA_EMULATED")
-elseif(NORMONNX_CUDA)
+add_subdirectory(cpu)
+if(NORMONNX_CUDA)
   enable_language(CUDA)
   add_subdirectory(cuda)
-elseif(NORMONNX_CUDA_EMULATED)
-  add_subdirectory(../tests/cuda/emulator cuda_emulator)
-endif()
-if(NORMONNX_CUDA OR NORMONNX_CUDA_EMULATED)
   target_compile_definitions(normonnx_ops PRIVATE NORMONNX_WITH_CUDA)
 endif()
 

@@ -7,9 +7,11 @@ set_target_properties(cuda_kernels PROPERTIES
   CUDA_ARCHITECTURES "${NORMONNX_CUDA_ARCHITECTURES}"
   CUDA_STANDARD 17
   CUDA_VISIBILITY_PRESET hidden)
+target_compile_options(cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
 if(NORMONNX_CUDA_STRICT)
-  target_compile_options(cuda_kernels PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error>")
+  set(strict --Werror=all-warnings
+    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  target_compile_options(cuda_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${strict}>")
 endif()
 
 # The static runtime opens the driver at its first call, so the library loads where there is none.

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "common/polynomials.h"
 #include "cuda/pack.h"
 
 namespace normonnx::cuda {
@@ -13,9 +14,10 @@ NORMONNX_DEVICE float gated(float y, float t) {
   return y * fast_reciprocal(1 + fast_exp2(-kLog2E * t));
 }
 
+// erff takes twice the instructions, which would set the pace for 16-bit types.
 NORMONNX_DEVICE float gelu(float y) {
-  constexpr float kInverseRootTwo = 0.70710678f;
-  return y / 2 * (1 + erff(y * kInverseRootTwo));
+  const float tail = fast_exp2(log2_normal_tail(fabsf(y)));
+  return y * (y < 0 ? tail : 1 - tail);
 }
 
 // (1 + tanh(t)) / 2 is sigmoid(2t).
@@ -25,19 +27,29 @@ NORMONNX_DEVICE float gelu_tanh(float y) {
   return gated(y, y * (kLinear + kCubic * y * y));
 }
 
-// sinf has a slow path that uses local memory. The square has period pi, so whole half turns are
-// taken off here, with frequency / pi as the sum of two floats.
-template <int kWidth>
-NORMONNX_DEVICE Floats<kWidth> snake(const Floats<kWidth>& y, float frequency, float amplitude) {
-  constexpr double kInversePi = 0.31830988618379067;
-  constexpr float kHigh = kInversePi, kLow = kInversePi - kHigh;
-  const float high = frequency * kHigh;
-  const float low = fmaf(frequency, kLow, fmaf(frequency, kHigh, -high));
-  return make_pack<float, kWidth>([&](int i) {
-    const float wave = sin_pi(fmaf(low, y[i], fmaf(high, y[i], -rintf(high * y[i]))));
-    return y[i] + amplitude * wave * wave;
-  });
-}
+// sin² has period π, so only the fraction of y * frequency / π matters. With frequency / π as the
+// sum of two floats, that fraction stays accurate for large arguments.
+class Snake {
+ public:
+  NORMONNX_DEVICE Snake(float frequency, float amplitude) : amplitude_(amplitude) {
+    constexpr double kInversePi = 0.31830988618379067;
+    constexpr float kHigh = kInversePi, kLow = kInversePi - kHigh;
+    high_ = frequency * kHigh;
+    low_ = fmaf(frequency, kLow, fmaf(frequency, kHigh, -high_));
+  }
+
+  template <int kWidth>
+  NORMONNX_DEVICE Floats<kWidth> operator()(const Floats<kWidth>& y) const {
+    return make_pack<float, kWidth>([&](int i) {
+      const float rest = fmaf(low_, y[i], fmaf(high_, y[i], -rintf(high_ * y[i])));
+      const float fraction = rest - rintf(rest), square = fraction * fraction;
+      return fmaf(amplitude_ * square, sinc_squared(square), y[i]);
+    });
+  }
+
+ private:
+  float high_, low_, amplitude_;
+};
 
 // Calls loop(activate), where activate(pack) is the problem's activation, so that the choice is
 // made outside the loop. Snake needs a channel, and is left to the caller.

@@ -1,4 +1,5 @@
 // Launches the kernels. Nothing here allocates or waits, so a call can be captured in a CUDA graph.
+#include <algorithm>
 #include <climits>
 #include <stdexcept>
 #include <string>
@@ -21,7 +22,26 @@ struct Grid {
 };
 
 void check(cudaError_t error) {
-  if (error != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
+  if (error == cudaSuccess) return;
+  throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
+}
+
+// Always to the maximum, so that concurrent calls cannot lower each other's limit.
+void raise_shared_limit(Kernel kernel, const Device& device) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device.max_shared_bytes));
+}
+
+// A small device, or a slice of a large one, may have no room for a full cluster of full blocks.
+int largest_cluster(Kernel kernel, const Device& device) {
+  raise_shared_limit(kernel, device);
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(kMaxClusterBlocks);
+  config.blockDim = dim3(kMaxSegmentThreads);
+  config.dynamicSmemBytes = device.max_shared_bytes;
+  int blocks = 0;
+  const cudaError_t error = cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config);
+  return error == cudaSuccess && blocks > 1 ? std::min(blocks, kMaxClusterBlocks) : 1;
 }
 
 Device query_device(int ordinal) {
@@ -30,12 +50,17 @@ Device query_device(int ordinal) {
     check(cudaDeviceGetAttribute(&value, name, ordinal));
     return value;
   };
+  Device device{attribute(cudaDevAttrMultiProcessorCount),
+                attribute(cudaDevAttrMaxSharedMemoryPerBlock),
+                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), 1};
   // A new device may be running code that was built for an older one, without clusters.
+  const Kernel kernel = segments_kernel<float, 1, Loop::Rows>;
   cudaFuncAttributes code{};
-  check(cudaFuncGetAttributes(&code, reinterpret_cast<const void*>(combine_kernel)));
-  return {attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlock),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          code.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch)};
+  check(cudaFuncGetAttributes(&code, kernel));
+  if (code.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch)) {
+    device.max_cluster_blocks = largest_cluster(kernel, device);
+  }
+  return device;
 }
 
 const Device& current_device() {
@@ -54,10 +79,7 @@ void launch(Kernel kernel, const Grid& grid, const Arguments& arguments, const D
             void* stream) {
   if (grid.blocks > INT_MAX) throw std::runtime_error("X needs more blocks than a grid can have");
   if (grid.shared_bytes > static_cast<size_t>(device.default_shared_bytes)) {
-    // Always the maximum, so that concurrent calls cannot lower each other's limit.
-    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                               cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               device.max_shared_bytes));
+    raise_shared_limit(kernel, device);
   }
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
@@ -72,11 +94,16 @@ void launch(Kernel kernel, const Grid& grid, const Arguments& arguments, const D
   check(cudaLaunchKernelEx(&config, kernel, arguments));
 }
 
+template <class T, int kWidth>
+Kernel kernel_of_loop(Loop loop) {
+  if (loop == Loop::Rows) return segments_kernel<T, kWidth, Loop::Rows>;
+  if (loop == Loop::Planes) return segments_kernel<T, kWidth, Loop::Planes>;
+  return columns_kernel<T, kWidth>;
+}
+
 template <class T>
 Kernel kernel_of_type(Loop loop, int width) {
-  constexpr int kWidth = kVectorBytes / sizeof(T);
-  if (loop == Loop::Columns) return width > 1 ? columns_kernel<T, kWidth> : columns_kernel<T, 1>;
-  return width > 1 ? segments_kernel<T, kWidth> : segments_kernel<T, 1>;
+  return width > 1 ? kernel_of_loop<T, kVectorBytes / sizeof(T)>(loop) : kernel_of_loop<T, 1>(loop);
 }
 
 Kernel choose_kernel(const Problem& p, int width) {
@@ -85,9 +112,12 @@ Kernel choose_kernel(const Problem& p, int width) {
   return kernel_of_type<float>(p.loop, width);
 }
 
-size_t scratch_bytes(const Problem& p) { return plan_launch(p, current_device()).scratch_bytes; }
+size_t scratch_bytes(const Problem& problem) {
+  return plan_launch(with_best_loop(problem), current_device()).scratch_bytes;
+}
 
-void run(const Problem& p, const Resources& resources) {
+void run(const Problem& problem, const Resources& resources) {
+  const Problem p = with_best_loop(problem);
   const Device& device = current_device();
   const Plan plan = plan_launch(p, device);
   const Scratch scratch = Scratch::in(resources.scratch, plan.combine.cells);

@@ -94,21 +94,26 @@ class ColumnTile {
     });
   }
 
-  NORMONNX_DEVICE Affine<float> unit(int c) const {
-    if (a_.pass == Pass::Apply) return a_.scratch.units[cell(c)];
+  NORMONNX_DEVICE Statistics group_statistics(int c) const {
     const int size = static_cast<int>(p_.group_size), first = c / size * size;
-    const auto member = [&](int64_t i) { return column(first + i).statistics; };
-    return unit_of(p_, first_column_ + c, merge_parts(size, member));
+    return merge_parts(size, [&](int64_t i) { return column(first + i).statistics; });
+  }
+
+  // The other norms' parameters go by column.
+  NORMONNX_DEVICE bool has_row_parameters() const {
+    return p_.norm == Norm::Layer || p_.norm == Norm::Rms;
   }
 
   NORMONNX_DEVICE void find_affines() const {
     if (a_.pass == Pass::Fused && p_.group_size > 1) sync_block();  // The statistics are written.
     for_own_columns([&](int c) {
-      const Affine<float> map = unit(c);
       const int64_t channel = first_column_ + c;
-      column(c).affine = p_.norm != Norm::Group ? map
-                                                : with_parameters(map, p_.scale.at(outer_, channel),
-                                                                  p_.bias.at(outer_, channel));
+      Affine<float> map = cell_unit(a_, cell(c), channel, [&] { return group_statistics(c); });
+      if (!has_row_parameters()) {
+        map = with_parameters(map, Slice(p_.scale, outer_, channel, 1).at(0),
+                              Slice(p_.bias, outer_, channel, 0).at(0));
+      }
+      column(c).affine = map;
     });
     sync_block();  // The affines are written.
   }
@@ -117,15 +122,14 @@ class ColumnTile {
     Affine<float> maps[kWidth];
     NORMONNX_UNROLL
     for (int i = 0; i < kWidth; ++i) maps[i] = pack_column(i).affine;
-    // Group's parameters go by column, and are in the affines. The others' go by row.
-    const bool by_row = p_.norm != Norm::Group;
+    const bool by_row = has_row_parameters();
     const Slice scales = by_row ? Slice(p_.scale, outer_, first_row(), 1) : Slice(1);
     const Slice biases = by_row ? Slice(p_.bias, outer_, first_row(), 0) : Slice(0);
     with_activation<kWidth>(p_, [&](auto activate) {
-      strand.store([&](int k, const Values& x) {
+      strand.store(0, strand.count(), [&](int k, const Values& x) {
         const float scale = scales.at(line_ + k * lines_), bias = biases.at(line_ + k * lines_);
-        return activate(make_pack<float, kWidth>(
-            [&](int i) { return apply(maps[i], x[i]) * scale + bias; }));
+        return activate(
+            make_pack<float, kWidth>([&](int i) { return apply(maps[i], x[i]) * scale + bias; }));
       });
     });
   }

@@ -31,11 +31,25 @@ NORMONNX_DEVICE float shuffle_xor(float value, int lane_mask) {
 }
 
 NORMONNX_DEVICE unsigned char* shared_memory() {
-  extern __shared__ __align__(16) unsigned char memory[];
+  extern __shared__ __align__(128) unsigned char memory[];
   return memory;
 }
 
 // Below sm_90 the plan asks for no clusters.
+//
+// The two halves of a barrier that orders no memory, and so needs no fence.
+NORMONNX_DEVICE void arrive_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive_relaxed();
+#endif
+}
+
+NORMONNX_DEVICE void await_cluster() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_wait();
+#endif
+}
+
 NORMONNX_DEVICE void sync_cluster() {
 #if __CUDA_ARCH__ >= 900
   cooperative_groups::this_cluster().sync();
@@ -52,11 +66,13 @@ NORMONNX_DEVICE T* in_cluster_block(T* shared, [[maybe_unused]] int rank) {
 #endif
 }
 
+NORMONNX_DEVICE constexpr bool has_async_copy() {
 #if __CUDA_ARCH__ >= 800
-constexpr bool kHasAsyncCopy = true;
+  return true;
 #else
-constexpr bool kHasAsyncCopy = false;
+  return false;
 #endif
+}
 
 // Starts a copy of 16 bytes that passes through neither registers nor L1.
 NORMONNX_DEVICE void copy_async([[maybe_unused]] void* shared,
@@ -84,8 +100,6 @@ NORMONNX_DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-
-NORMONNX_DEVICE float sin_pi(float x) { return sinpif(x); }
 
 }  // namespace normonnx::cuda
 

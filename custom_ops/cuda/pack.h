@@ -56,10 +56,10 @@ class Slice {
 
   NORMONNX_DEVICE float at(int index) const { return data_ ? data_[index * stride_] : absent_; }
 
+  // A slice of one value leaves `pack` as it is. That makes a predicated load, and no branch.
   template <int kWidth>
-  NORMONNX_DEVICE Floats<kWidth> pack(int index) const {
-    if (stride_ == 0) return broadcast<kWidth>(at(0));
-    return reinterpret_cast<const Floats<kWidth>*>(data_)[index];
+  NORMONNX_DEVICE void load_if_varying(int index, Floats<kWidth>& pack) const {
+    if (stride_ != 0) pack = reinterpret_cast<const Floats<kWidth>*>(data_)[index];
   }
 
  private:

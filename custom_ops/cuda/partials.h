@@ -28,7 +28,9 @@ class Members {
   }
 
   NORMONNX_DEVICE Moments<float> term(int64_t index, float origin) const {
-    if (is_switchable()) return switchable_layer_term(a_.problem, moments_from(origin, of_cell(index)));
+    if (is_switchable()) {
+      return switchable_layer_term(a_.problem, moments_from(origin, of_cell(index)));
+    }
     return moments_from(origin, partial(index / a_.plan.chunks, index % a_.plan.chunks));
   }
 
@@ -39,6 +41,7 @@ class Members {
   NORMONNX_DEVICE Affine<float> unit(int64_t member, const Statistics& merged) const {
     const Problem& p = a_.problem;
     if (is_switchable()) return switchable_unit_of(p, member, of_cell(member), merged);
+    // BatchInstance is the one norm here that reads the channel, and its cells are planes.
     return unit_of(p, cell(member) % p.middle, merged);
   }
 

@@ -16,10 +16,13 @@ namespace {
 constexpr int64_t kChunkBytes = 32 * 1024;
 // Below this, spreading a segment over more blocks costs more in barriers than it gains.
 constexpr int64_t kMinClusterChunkBytes = 8 * 1024;
-constexpr int kMaxClusterBlocks = 8;  // The largest size that every device with clusters takes.
-constexpr int kLinePacks = 8;         // The vectors in a cache line.
+constexpr int kLinePacks = 8;  // The vectors in a cache line.
 constexpr int kMinSegmentThreads = 128;
 constexpr int kUsualSegmentThreads = 256;
+// Each has its place in shared memory, which must leave room for X on every device.
+constexpr int kMaxTileColumns = 256;
+// In a fused tile, each column's thread merges its whole group, one column after another.
+constexpr int kMaxFusedGroupColumns = 128;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
@@ -32,6 +35,14 @@ int power_of_two(int64_t wanted, int limit) {
 }
 
 int element_bytes(const Problem& p) { return p.dtype == DType::Float32 ? 4 : 2; }
+
+bool has_stored_statistics(const Problem& p) {
+  return p.norm == Norm::Batch || p.norm == Norm::MeanOnly;
+}
+
+bool spans_outer(const Problem& p) {
+  return p.loop == Loop::Planes && (p.norm == Norm::BatchStats || p.norm == Norm::Weight);
+}
 
 int pack_width(const Problem& p) {
   const auto aligned = [](const void* pointer) {
@@ -57,31 +68,29 @@ class Planner {
         chunk_bytes_(std::min<int64_t>(kChunkBytes, device.max_shared_bytes / 4)) {}
 
   Plan plan() const {
-    if (p_.norm == Norm::Batch || p_.norm == Norm::MeanOnly) {
-      return chunked_segments(Strategy::ApplyOnly);
-    }
+    if (has_stored_statistics(p_)) return chunked(Strategy::ApplyOnly);
     const bool is_columns = p_.loop == Loop::Columns;
-    if (!spans_outer() && p_.norm != Norm::Switchable) {
+    if (!spans_outer(p_) && p_.norm != Norm::Switchable) {
       const std::optional<Plan> fused = is_columns ? fused_columns() : fused_segments();
       if (fused && fits(*fused) && !starves_device(*fused)) return *fused;
     }
-    Plan plan = is_columns ? chunked_columns() : chunked_segments(Strategy::Split);
+    Plan plan = chunked(Strategy::Split);
     plan.combine = combine(is_columns ? p_.outer * p_.inner : plan.pieces, plan.chunks);
     plan.scratch_bytes = Scratch::bytes(plan.combine.cells, plan.chunks);
     return plan;
   }
 
  private:
-  // Enough to keep memory busy, and to amortize a thread's addressing and reductions. A vector of
-  // 16-bit elements leaves fewer instructions to spare, so a thread takes more once the device is full.
-  int wanted_packs_per_thread() const {
-    const int64_t device_threads = int64_t{device_.multiprocessors} * kMaxSegmentThreads;
-    const bool is_dense = element_bytes(p_) == 2 && p_.size() / width_ >= 8 * device_threads;
-    return width_ == 1 || is_dense ? 8 : 4;
+  Plan chunked(Strategy strategy) const {
+    return p_.loop == Loop::Columns ? chunked_columns(strategy) : chunked_segments(strategy);
   }
 
-  bool spans_outer() const {
-    return p_.loop == Loop::Planes && (p_.norm == Norm::BatchStats || p_.norm == Norm::Weight);
+  // Eight vectors a thread keep 128 KB in flight on a multiprocessor, and amortize addressing and
+  // reductions. A tensor too small to fill the device that way is done sooner by more threads.
+  int64_t wanted_packs_per_thread() const {
+    const int64_t device_threads = int64_t{device_.multiprocessors} * kMaxSegmentThreads;
+    const int64_t share = ceil_div(p_.size() / width_, device_threads);
+    return width_ > 1 ? std::clamp<int64_t>(share, 2, 8) : std::clamp<int64_t>(share, 8, 16);
   }
 
   bool fits(const Plan& plan) const {
@@ -96,46 +105,62 @@ class Planner {
 
   int64_t cell_packs() const { return (p_.loop == Loop::Rows ? p_.middle : p_.inner) / width_; }
 
+  // A 16-bit row has four times its own bytes in scale and bias. Once those outgrow L1, L2 would
+  // set the pace, so a block takes several rows, which read each line of them at the same time.
+  int rows_sharing_parameters() const {
+    const int64_t row_bytes = p_.middle * element_bytes(p_);
+    const int64_t parameter_bytes = p_.middle * 4 * (p_.scale.stride + p_.bias.stride);
+    if (p_.loop != Loop::Rows || parameter_bytes <= 2 * chunk_bytes_) return 1;
+    const int64_t room = 2 * chunk_bytes_ * device_.max_cluster_blocks;
+    const int64_t most = std::min({parameter_bytes / row_bytes, room / row_bytes,
+                                   p_.outer / device_.multiprocessors, int64_t{kMaxClusterTeams}});
+    int rows = 1;
+    while (2 * rows <= most) rows *= 2;
+    return rows;
+  }
+
+  // A cluster grows until its blocks have the usual size, and further while the device has room.
   Plan fused_segments() const {
     const int64_t packs = cell_packs() * p_.group_size;
     const int64_t count = p_.size() / width_ / packs;
+    const int teams = rows_sharing_parameters();
     int chunks = 1;
-    for (; device_.has_clusters && chunks < kMaxClusterBlocks; chunks *= 2) {
+    for (; 2 * chunks <= device_.max_cluster_blocks; chunks *= 2) {
       const int64_t bytes = packs * pack_bytes_ / chunks;
       const bool has_idle = count * chunks < 2 * device_.multiprocessors;
-      if (bytes < 2 * kMinClusterChunkBytes || (bytes <= 2 * chunk_bytes_ && !has_idle)) break;
+      if (bytes < 2 * kMinClusterChunkBytes || (teams * bytes <= chunk_bytes_ && !has_idle)) break;
     }
-    Plan plan = segments(Strategy::Fused, packs, chunks);
+    Plan plan = segments(Strategy::Fused, packs, chunks, teams);
     plan.cluster_blocks = chunks;
     return plan;
   }
 
   Plan chunked_segments(Strategy strategy) const {
-    return segments(strategy, cell_packs(), ceil_div(cell_packs() * pack_bytes_, chunk_bytes_));
+    return segments(strategy, cell_packs(), ceil_div(cell_packs() * pack_bytes_, chunk_bytes_), 1);
   }
 
-  Plan segments(Strategy strategy, int64_t packs, int64_t chunks) const {
+  Plan segments(Strategy strategy, int64_t packs, int64_t chunks, int min_teams) const {
     Plan plan = start(strategy);
     plan.pieces = p_.size() / width_ / packs;
     plan.length = packs;
     plan.chunk_length = chunks == 1 ? packs : round_up(ceil_div(packs, chunks), kLinePacks);
     plan.chunks = ceil_div(packs, plan.chunk_length);
-    plan.lanes = team_threads(plan.chunk_length, plan.pieces * plan.chunks);
+    const int64_t shares = ceil_div(plan.pieces, min_teams) * plan.chunks;
+    plan.lanes = threads_for(plan.chunk_length * min_teams, shares) / min_teams;
     plan.lane_bits = __builtin_ctz(plan.lanes);
-    plan.threads = std::max(plan.lanes, kMinSegmentThreads);
-    plan.blocks = ceil_div(plan.pieces * plan.chunks, plan.threads / plan.lanes);
-    plan.workspace_bytes = sizeof(SegmentWorkspace);
-    reserve_stage(plan, ceil_div(plan.chunk_length, plan.lanes));
+    plan.threads = std::max(plan.lanes * min_teams, kMinSegmentThreads);
+    plan.blocks = ceil_div(plan.pieces, plan.threads / plan.lanes) * plan.chunks;
+    reserve_shared(plan, sizeof(SegmentWorkspace), ceil_div(plan.chunk_length, plan.lanes));
     return plan;
   }
 
-  int team_threads(int64_t packs, int64_t teams) const {
-    // Teams outgrow the usual size only where a multiprocessor would otherwise lack threads:
-    // because few teams fit its shared memory, or because there are few teams.
+  // For one of `shares` equal shares of X. It outgrows the usual size only where a multiprocessor
+  // would otherwise lack threads: because few shares fit its shared memory, or there are few.
+  int threads_for(int64_t packs, int64_t shares) const {
     const int64_t resident = std::min(device_.max_shared_bytes / (packs * pack_bytes_),
-                                      ceil_div(teams, device_.multiprocessors));
-    const int filling = power_of_two(kMaxSegmentThreads / std::max<int64_t>(resident, 1),
-                                     kMaxSegmentThreads);
+                                      ceil_div(shares, device_.multiprocessors));
+    const int filling =
+        power_of_two(kMaxSegmentThreads / std::max<int64_t>(resident, 1), kMaxSegmentThreads);
     const int wanted = power_of_two(ceil_div(packs, wanted_packs_per_thread()),
                                     std::max(filling, kUsualSegmentThreads));
     return std::max(wanted, power_of_two(packs, kLinePacks));
@@ -145,13 +170,13 @@ class Planner {
   int64_t wanted_lanes() const {
     const int64_t filling = kMaxColumnThreads / ceil_div(p_.middle, wanted_packs_per_thread());
     const int line = width_ > 1 ? kLinePacks : kWarpLanes;
-    return std::max<int64_t>(line, filling / line * line);
+    return std::clamp<int64_t>(filling / line * line, line, kMaxTileColumns / width_);
   }
 
   // A tile holds whole groups. It narrows, down to one 32-byte sector, until two blocks fit.
   std::optional<Plan> fused_columns() const {
+    if (p_.group_size > kMaxFusedGroupColumns) return std::nullopt;
     const int64_t group_lanes = std::lcm<int64_t>(p_.group_size, width_) / width_;
-    if (group_lanes > kMaxColumnThreads) return std::nullopt;
     for (int64_t wanted = wanted_lanes();; wanted /= 2) {
       const int64_t lanes = std::max(group_lanes, wanted / group_lanes * group_lanes);
       const Plan plan = columns(Strategy::Fused, lanes, p_.middle);
@@ -160,10 +185,10 @@ class Planner {
     }
   }
 
-  Plan chunked_columns() const {
+  Plan chunked_columns(Strategy strategy) const {
     const int64_t lanes = std::min(wanted_lanes(), p_.inner / width_);
     const int64_t chunks = ceil_div(p_.middle * lanes * pack_bytes_, chunk_bytes_);
-    return columns(Strategy::Split, lanes, ceil_div(p_.middle, chunks));
+    return columns(strategy, lanes, ceil_div(p_.middle, chunks));
   }
 
   Plan columns(Strategy strategy, int64_t lanes, int64_t chunk_rows) const {
@@ -177,15 +202,15 @@ class Planner {
     plan.threads =
         static_cast<int>(std::min<int64_t>(round_up(wanted, kWarpLanes), kMaxColumnThreads));
     plan.blocks = p_.outer * plan.pieces * plan.chunks;
-    plan.workspace_bytes = column_workspace_bytes(plan.threads, plan.lanes, width_);
-    reserve_stage(plan, ceil_div(chunk_rows, plan.threads / plan.lanes));
+    reserve_shared(plan, column_workspace_bytes(plan.threads, plan.lanes, width_),
+                   ceil_div(chunk_rows, plan.threads / plan.lanes));
     return plan;
   }
 
   CombinePlan combine(int64_t cells, int64_t chunks) const {
     CombinePlan plan{};
     plan.cells = cells;
-    plan.spans_outer = spans_outer();
+    plan.spans_outer = spans_outer(p_);
     plan.members = p_.norm == Norm::Switchable ? p_.middle : p_.group_size;
     if (plan.spans_outer) plan.members = p_.outer;
     plan.statistics = cells / plan.members;
@@ -202,7 +227,9 @@ class Planner {
     return plan;
   }
 
-  void reserve_stage(Plan& plan, int64_t packs_per_thread) const {
+  // Asynchronous copies are fastest between whole lines.
+  void reserve_shared(Plan& plan, int64_t workspace_bytes, int64_t packs_per_thread) const {
+    plan.workspace_bytes = round_up(workspace_bytes, kLinePacks * kVectorBytes);
     plan.shared_bytes = plan.workspace_bytes + packs_per_thread * plan.threads * pack_bytes_;
   }
 
@@ -214,6 +241,19 @@ class Planner {
 };
 
 }  // namespace
+
+Problem with_best_loop(Problem p) {
+  const bool is_matrix = p.loop == Loop::Planes && p.inner == 1;
+  // The columns loop has no Snake.
+  if (is_matrix && (spans_outer(p) || has_stored_statistics(p)) &&
+      p.activation != Activation::Snake) {
+    p.loop = Loop::Columns;
+    p.inner = p.middle;
+    p.middle = p.outer;
+    p.outer = 1;
+  }
+  return p;
+}
 
 Plan plan_launch(const Problem& p, const Device& device) { return Planner(p, device).plan(); }
 

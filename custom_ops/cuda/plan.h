@@ -13,12 +13,14 @@ constexpr int kVectorBytes = 16;
 constexpr int kMaxSegmentThreads = 1024;
 constexpr int kMaxColumnThreads = 256;
 constexpr int kCombineThreads = 256;
+constexpr int kMaxClusterBlocks = 8;  // The largest portable size.
+constexpr int kMaxClusterTeams = 4;   // Per block.
 
 struct Device {
   int multiprocessors;
   int default_shared_bytes;  // What a block may use without asking.
   int max_shared_bytes;
-  bool has_clusters;
+  int max_cluster_blocks;  // At most kMaxClusterBlocks, and 1 where there are no clusters.
 };
 
 enum class Strategy {
@@ -63,6 +65,10 @@ struct Plan {
   size_t scratch_bytes;
   CombinePlan combine;
 };
+
+// Planes of one element whose statistics go across the batch are the columns of a matrix. Seen so,
+// they are read in vectors and need little scratch. Every other problem is returned as it is.
+Problem with_best_loop(Problem p);
 
 // Of the problem's pointers it reads only the alignment.
 Plan plan_launch(const Problem& p, const Device& device);

@@ -25,8 +25,8 @@ NORMONNX_DEVICE Spread merge(const Spread& a, const Spread& b) {
 // Over `lanes` neighbouring lanes, a power of two. The whole warp must call it.
 template <class Value>
 NORMONNX_DEVICE Value reduce_lanes(Value value, int lanes) {
-  using normonnx::merge;
   using cuda::merge;
+  using normonnx::merge;
   NORMONNX_UNROLL
   for (int mask = 1; mask < kWarpLanes; mask *= 2) {
     if (mask >= lanes) break;

@@ -8,130 +8,135 @@
 
 namespace normonnx::cuda {
 
-// Where a thread works.
-struct SegmentPlace {
-  int64_t item;  // The team's chunk, among those of all segments.
-  int64_t segment;
-  int64_t first;  // The chunk's first pack within its segment.
-  int packs;      // Of the chunk. It is 0 for the spare teams of the last block.
-  int lane;
+// One chunk of one segment, as a thread of its team sees it. The teams of a block take the same
+// chunk of neighbouring segments, and the blocks of a cluster take the chunks of the same ones.
+template <class T, int kWidth, Loop kLoop>
+class SegmentChunk {
+ public:
+  using Values = Floats<kWidth>;
 
-  NORMONNX_DEVICE explicit SegmentPlace(const Arguments& a) {
-    const Plan& plan = a.plan;
-    item = (int64_t{work_index(a)} * block_threads() + thread_index()) >> plan.lane_bits;
-    segment = plan.chunks == 1 ? item : item / plan.chunks;
-    const int64_t chunk = item - segment * plan.chunks;
-    first = chunk * plan.chunk_length;
-    packs = segment < plan.pieces ? chunk_length(plan, chunk) : 0;
-    lane = thread_index() & (plan.lanes - 1);
+  NORMONNX_DEVICE explicit SegmentChunk(const Arguments& a) : a_(a), p_(a.problem), plan_(a.plan) {
+    const unsigned chunks = plan_.chunks, work = work_index(a);  // At most the number of blocks.
+    team_ = thread_index() >> plan_.lane_bits;
+    lane_ = thread_index() & (plan_.lanes - 1);
+    segment_ = int64_t{work / chunks} * (block_threads() >> plan_.lane_bits) + team_;
+    chunk_ = work % chunks;
+    packs_ = segment_ < plan_.pieces ? chunk_length(plan_, chunk_) : 0;
   }
+
+  NORMONNX_DEVICE void run() const {
+    if (plan_.cluster_blocks > 1) arrive_in_cluster();
+    const Strand<T, kWidth> strand(a_, segment_ * plan_.length + first_pack() + lane_, plan_.lanes,
+                                   (packs_ - lane_ + plan_.lanes - 1) >> plan_.lane_bits);
+    if (kLoop == Loop::Rows && p_.residual) {
+      strand.load_with_residual(a_.pass == Pass::Measure ? nullptr : p_.sum);
+    } else {
+      strand.load();
+    }
+    Statistics statistics{};
+    if (a_.pass != Pass::Apply) statistics = measure(strand);
+    if (plan_.cluster_blocks > 1) statistics = merge_cluster(statistics);
+    // Only now, because the spare teams of the last block must reach its barriers too.
+    if (packs_ == 0) return;
+    if (a_.pass == Pass::Measure) {
+      if (lane_ == 0) a_.scratch.partials[segment_ * plan_.chunks + chunk_] = statistics;
+    } else if constexpr (kLoop == Loop::Rows) {
+      store_row(strand, statistics);
+    } else {
+      store_planes(strand, statistics);
+    }
+  }
+
+ private:
+  NORMONNX_DEVICE int64_t first_pack() const { return chunk_ * plan_.chunk_length; }
+
+  NORMONNX_DEVICE SegmentWorkspace& workspace() const {
+    return *reinterpret_cast<SegmentWorkspace*>(shared_memory());
+  }
+
+  // Two passes over the staged chunk. The second also corrects the rounding of the first.
+  NORMONNX_DEVICE Statistics measure(const Strand<T, kWidth>& strand) const {
+    const int count = packs_ * kWidth;
+    float pivot = 0;
+    if (p_.is_centred()) {
+      pivot = reduce_team(total(strand.sums()), plan_.lanes, workspace().sums) / count;
+    }
+    const auto spreads = strand.spreads(broadcast<kWidth>(pivot));
+    const Spread own{total(spreads.sums), total(spreads.squares)};
+    return statistics_of(p_, pivot, count, reduce_team(own, plan_.lanes, workspace().spreads));
+  }
+
+  // Each block writes its statistics to all the others. If it read theirs instead, a second fenced
+  // barrier would have to keep them from leaving.
+  NORMONNX_DEVICE Statistics merge_cluster(const Statistics& own) const {
+    Statistics* parts = workspace().chunk_statistics[team_];
+    await_cluster();  // Every block has started, so its shared memory exists.
+    if (lane_ < plan_.cluster_blocks) *in_cluster_block(&parts[chunk_], lane_) = own;
+    sync_cluster();  // The statistics are written.
+    const float origin = parts[0].origin;
+    const Moments<float> part = moments_from(origin, parts[lane_ & (plan_.cluster_blocks - 1)]);
+    return {origin, reduce_lanes(part, plan_.cluster_blocks)};
+  }
+
+  NORMONNX_DEVICE void store_row(const Strand<T, kWidth>& strand, const Statistics& own) const {
+    const Affine<float> unit = cell_unit(a_, segment_, 0, [&] { return own; });
+    const Slice scales(p_.scale, segment_, first_pack() * kWidth, 1);
+    const Slice biases(p_.bias, segment_, first_pack() * kWidth, 0);
+    Values scale = broadcast<kWidth>(scales.at(0)), bias = broadcast<kWidth>(biases.at(0));
+    with_activation<kWidth>(p_, [&](auto activate) {
+      strand.store(0, strand.count(), [&](int k, const Values& x) {
+        scales.load_if_varying(lane_ + k * plan_.lanes, scale);
+        biases.load_if_varying(lane_ + k * plan_.lanes, bias);
+        return activate(make_pack<float, kWidth>(
+            [&](int i) { return apply(unit, x[i]) * scale[i] + bias[i]; }));
+      });
+    });
+  }
+
+  NORMONNX_DEVICE void store_planes(const Strand<T, kWidth>& strand, const Statistics& own) const {
+    const int64_t planes = a_.pass == Pass::Fused ? p_.group_size : 1;
+    const int64_t sample = segment_ * planes / p_.middle;
+    const int64_t channel = segment_ * planes - sample * p_.middle;
+    const Affine<float> unit = cell_unit(a_, segment_, channel, [&] { return own; });
+    const Slice scales(p_.scale, sample, channel, 1), biases(p_.bias, sample, channel, 0);
+    // A segment of several planes is on chip, so offsets into it fit 32 bits.
+    const unsigned plane_packs = planes == 1 ? ~0u : static_cast<unsigned>(p_.inner / kWidth);
+    const unsigned first = planes == 1 ? 0 : static_cast<unsigned>(first_pack()) + lane_;
+
+    // activation_of(channel) gives the function of a pack.
+    const auto store = [&](auto activation_of) {
+      NORMONNX_NO_UNROLL
+      for (int k = 0, end = 0; k < strand.count(); k = end) {
+        const unsigned plane = (first + k * plan_.lanes) / plane_packs;
+        const unsigned last = ((plane + 1) * plane_packs - 1 - first) >> plan_.lane_bits;
+        end = last < static_cast<unsigned>(strand.count()) ? last + 1 : strand.count();
+        const Affine<float> map = with_parameters(unit, scales.at(plane), biases.at(plane));
+        const auto activate = activation_of(channel + plane);
+        strand.store(k, end, [&](int, const Values& x) {
+          return activate(make_pack<float, kWidth>([&](int i) { return apply(map, x[i]); }));
+        });
+      }
+    };
+    if (p_.activation == Activation::Snake) {
+      store([&](int64_t c) { return Snake(p_.frequency[c], p_.amplitude[c]); });
+    } else {
+      with_activation<kWidth>(p_, [&](auto activate) { store([&](int64_t) { return activate; }); });
+    }
+  }
+
+  const Arguments& a_;
+  const Problem& p_;
+  const Plan& plan_;
+  int64_t segment_;
+  unsigned chunk_;
+  int packs_;  // Of the chunk. It is 0 for a spare team.
+  int team_, lane_;
 };
 
-// Two passes over the staged chunk. The second also corrects the rounding of the first.
-template <class T, int kWidth>
-NORMONNX_DEVICE Statistics measure_chunk(const Arguments& a, const Strand<T, kWidth>& strand,
-                                             int count, SegmentWorkspace& workspace) {
-  float pivot = 0;
-  if (a.problem.is_centred()) {
-    pivot = reduce_team(total(strand.sums()), a.plan.lanes, workspace.sums) / count;
-  }
-  const auto spreads = strand.spreads(broadcast<kWidth>(pivot));
-  const Spread own{total(spreads.sums), total(spreads.squares)};
-  return statistics_of(a.problem, pivot, count, reduce_team(own, a.plan.lanes, workspace.spreads));
-}
-
-NORMONNX_DEVICE Statistics merge_cluster(const Statistics& own, int blocks,
-                                             SegmentWorkspace& workspace) {
-  if (thread_index() == 0) workspace.statistics = own;
-  sync_cluster();  // Every block has published its statistics.
-  const float origin = in_cluster_block(&workspace.statistics, 0)->origin;
-  const Statistics part = *in_cluster_block(&workspace.statistics, thread_index() & (blocks - 1));
-  sync_cluster();  // No block leaves while another reads its memory.
-  return {origin, reduce_lanes(moments_from(origin, part), blocks)};
-}
-
-template <class T, int kWidth>
-NORMONNX_DEVICE void store_row(const Arguments& a, const Strand<T, kWidth>& strand,
-                               const SegmentPlace& place, const Affine<float>& unit) {
-  const Problem& p = a.problem;
-  const Slice scales(p.scale, place.segment, place.first * kWidth, 1);
-  const Slice biases(p.bias, place.segment, place.first * kWidth, 0);
-  with_activation<kWidth>(p, [&](auto activate) {
-    strand.store([&](int k, const Floats<kWidth>& x) {
-      const int index = place.lane + k * a.plan.lanes;
-      const Floats<kWidth> scale = scales.pack<kWidth>(index), bias = biases.pack<kWidth>(index);
-      return activate(make_pack<float, kWidth>(
-          [&](int i) { return apply(unit, x[i]) * scale[i] + bias[i]; }));
-    });
-  });
-}
-
-// The segment starts at `channel` of `sample`, and holds `planes` planes.
-template <class T, int kWidth>
-NORMONNX_DEVICE void store_planes(const Arguments& a, const Strand<T, kWidth>& strand,
-                                  const SegmentPlace& place, const Affine<float>& unit,
-                                  int64_t sample, int64_t channel, int64_t planes) {
-  const Problem& p = a.problem;
-  const Slice scales(p.scale, sample, channel, 1), biases(p.bias, sample, channel, 0);
-  // A segment of several planes is on chip, so offsets into it fit 32 bits.
-  const unsigned plane_packs = planes == 1 ? ~0u : static_cast<unsigned>(p.inner / kWidth);
-  const unsigned first = planes == 1 ? 0 : static_cast<unsigned>(place.first) + place.lane;
-  const auto store = [&](auto activate) {
-    strand.store([&](int k, const Floats<kWidth>& x) {
-      const int plane = (first + k * a.plan.lanes) / plane_packs;
-      const Affine<float> map = with_parameters(unit, scales.at(plane), biases.at(plane));
-      return activate(make_pack<float, kWidth>([&](int i) { return apply(map, x[i]); }), channel + plane);
-    });
-  };
-  if (p.activation == Activation::Snake) {
-    store([&](const Floats<kWidth>& y, int64_t c) {
-      return snake(y, p.frequency[c], p.amplitude[c]);
-    });
-  } else {
-    with_activation<kWidth>(p, [&](auto activate) {
-      store([&](const Floats<kWidth>& y, int64_t) { return activate(y); });
-    });
-  }
-}
-
-template <class T, int kWidth>
+template <class T, int kWidth, Loop kLoop>
 NORMONNX_KERNEL(kMaxSegmentThreads, 1)
 void segments_kernel(const Arguments a) {
-  const Problem& p = a.problem;
-  const Plan& plan = a.plan;
-  const SegmentPlace place(a);
-  const Strand<T, kWidth> strand(a, place.segment * plan.length + place.first + place.lane,
-                                 plan.lanes, (place.packs - place.lane + plan.lanes - 1) >> plan.lane_bits);
-  if (p.residual) {
-    strand.load_with_residual(a.pass == Pass::Measure ? nullptr : p.sum);
-  } else {
-    strand.load();
-  }
-
-  Statistics statistics{};
-  if (a.pass != Pass::Apply) {
-    auto& workspace = *reinterpret_cast<SegmentWorkspace*>(shared_memory());
-    statistics = measure_chunk(a, strand, place.packs * kWidth, workspace);
-    if (plan.cluster_blocks > 1) {
-statistics = merge_cluster(statistics, plan.cluster_blocks, workspace);
-}
-  }
-  if (place.packs == 0) return;
-  if (a.pass == Pass::Measure) {
-    if (place.lane == 0) a.scratch.partials[place.item] = statistics;
-    return;
-  }
-
-  const auto unit = [&](int64_t channel) {
-    if (plan.strategy == Strategy::Split) return a.scratch.units[place.segment];
-    if (plan.strategy == Strategy::Fused) return unit_of(p, channel, statistics);
-    return unit_affine<float>(p, channel, {}, {});
-  };
-  if (p.loop == Loop::Rows) return store_row(a, strand, place, unit(0));
-  const int64_t planes = plan.strategy == Strategy::Fused ? p.group_size : 1;
-  const int64_t sample = place.segment * planes / p.middle;
-  const int64_t channel = place.segment * planes - sample * p.middle;
-  store_planes(a, strand, place, unit(channel), sample, channel, planes);
+  SegmentChunk<T, kWidth, kLoop>(a).run();
 }
 
 }  // namespace normonnx::cuda

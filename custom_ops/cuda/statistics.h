@@ -1,8 +1,7 @@
 // Moments in float32 that keep the digits of a mean far from zero, and the map that they give.
 #pragma once
 
-#include "cuda/device.h"
-#include "cuda/workspace.h"
+#include "cuda/arguments.h"
 
 namespace normonnx::cuda {
 
@@ -33,6 +32,16 @@ NORMONNX_DEVICE Affine<float> unit_of(const Problem& p, int64_t channel, const S
   Affine<float> unit = unit_affine<float>(p, channel, moments_from(0, own), {});
   unit.shift -= moments_from(unit.centre, own).mean * unit.scale;
   return unit;
+}
+
+// The map of a cell in a pass that writes Y. Only Fused calls measured().
+template <class Measured>
+NORMONNX_DEVICE Affine<float> cell_unit(const Arguments& a, int64_t cell, int64_t channel,
+                                        Measured measured) {
+  if (a.plan.strategy == Strategy::Split) return a.scratch.units[cell];
+  const bool is_fused = a.plan.strategy == Strategy::Fused;
+  return is_fused ? unit_of(a.problem, channel, measured())
+                  : unit_affine<float>(a.problem, channel, {}, {});
 }
 
 // The mix of three means needs double. It is made once per plane, outside the loops.

@@ -5,6 +5,9 @@
 // a run-time value, and every load of a block is in flight at once.
 #pragma once
 
+#include <cstring>
+#include <type_traits>
+
 #include "cuda/arguments.h"
 #include "cuda/pack.h"
 
@@ -30,6 +33,8 @@ class Strand {
         step_(step),
         count_(count) {}
 
+  NORMONNX_DEVICE int count() const { return count_; }
+
   NORMONNX_DEVICE void load() const {
     start_load();
     await_copies();
@@ -38,7 +43,7 @@ class Strand {
   // Holds X + residual, rounded to T, and also stores it at `sum` unless that is null.
   NORMONNX_DEVICE void load_with_residual(void* sum) const {
     start_load();
-    read_in_batches(p_.residual, [&](int k, const Packed& pack) {
+    read_in_batches<kResidualBatch>(p_.residual, [&](int k, const Packed& pack) {
       await_copies();
       const Values x = values(k), residual = convert<float>(pack);
       const Packed added = make_pack<T, kWidth>([&](int i) { return x[i] + residual[i]; });
@@ -73,16 +78,27 @@ class Strand {
     return spreads;
   }
 
-  // Stores map(k, values of pack k) to Y.
+  // Stores map(k, values of pack k) to Y, for k from `begin` up to `end`.
   template <class Map>
-  NORMONNX_DEVICE void store(Map map) const {
+  NORMONNX_DEVICE void store(int begin, int end, Map map) const {
     Packed* y = static_cast<Packed*>(p_.y);
+    int64_t at = offset(begin);
     NORMONNX_NO_UNROLL
-    for (int k = 0; k < count_; ++k) y[offset(k)] = convert<T>(map(k, values(k)));
+    for (int k = begin; k < end; ++k, at += step_) y[at] = convert<T>(map(k, values(k)));
   }
 
  private:
-  static constexpr int kBatch = kWidth > 1 ? 4 : 8;
+  // As many packs as the registers hold without spilling.
+  static constexpr int kXBatch = kWidth > 1 ? 4 : 16, kResidualBatch = kWidth > 1 ? 4 : 8;
+
+  // A pack as whole registers. The compiler would take a batch of 16-bit packs apart.
+  using Bits = std::conditional_t<(kWidth > 1), Pack<uint32_t, kVectorBytes / 4>, Packed>;
+
+  static NORMONNX_DEVICE Packed from_bits(const Bits& bits) {
+    Packed pack;
+    memcpy(static_cast<void*>(&pack), &bits, sizeof pack);
+    return pack;
+  }
 
   NORMONNX_DEVICE int64_t offset(int k) const { return first_ + k * step_; }
   // Neighbouring threads hold neighbouring packs, so that no two meet in a bank.
@@ -90,28 +106,30 @@ class Strand {
   NORMONNX_DEVICE Values values(int k) const { return convert<float>(staged(k)); }
 
   NORMONNX_DEVICE void start_load() const {
-    if constexpr (kHasAsyncCopy && kWidth > 1) {
+    if (kWidth > 1 && has_async_copy()) {
       const auto* x = static_cast<const Packed*>(p_.x);
+      int64_t at = first_;
       NORMONNX_NO_UNROLL
-      for (int k = 0; k < count_; ++k) copy_async(&staged(k), x + offset(k));
+      for (int k = 0; k < count_; ++k, at += step_) copy_async(&staged(k), x + at);
     } else {
-      read_in_batches(p_.x, [&](int k, const Packed& pack) { staged(k) = pack; });
+      read_in_batches<kXBatch>(p_.x, [&](int k, const Packed& pack) { staged(k) = pack; });
     }
   }
 
   // Starts several loads before it uses the first, so that their latencies overlap.
-  template <class Use>
+  template <int kBatch, class Use>
   NORMONNX_DEVICE void read_in_batches(const void* tensor, Use use) const {
     NORMONNX_NO_UNROLL
     for (int k = 0; k < count_; k += kBatch) {
-      Packed batch[kBatch] = {};
+      Bits batch[kBatch] = {};
+      int64_t at = offset(k);
       NORMONNX_UNROLL
-      for (int b = 0; b < kBatch; ++b) {
-        if (k + b < count_) batch[b] = static_cast<const Packed*>(tensor)[offset(k + b)];
+      for (int b = 0; b < kBatch; ++b, at += step_) {
+        if (k + b < count_) batch[b] = static_cast<const Bits*>(tensor)[at];
       }
       NORMONNX_UNROLL
       for (int b = 0; b < kBatch; ++b) {
-        if (k + b < count_) use(k + b, batch[b]);
+        if (k + b < count_) use(k + b, from_bits(batch[b]));
       }
     }
   }

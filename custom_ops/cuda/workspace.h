@@ -19,10 +19,10 @@ struct Statistics {
 };
 
 // Each reduction has its own slots, one per warp, so none needs a barrier after its reads.
-struct alignas(kVectorBytes) SegmentWorkspace {
+struct SegmentWorkspace {
   float sums[kMaxSegmentThreads / kWarpLanes];
   Spread spreads[kMaxSegmentThreads / kWarpLanes];
-  Statistics statistics;
+  Statistics chunk_statistics[kMaxClusterTeams][kMaxClusterBlocks];  // Written by their blocks.
 };
 
 struct CombineWorkspace {
@@ -40,13 +40,12 @@ NORMONNX_INLINE size_t column_sums_bytes(int threads, int width) {
 }
 
 inline size_t column_workspace_bytes(int threads, int lanes, int width) {
-  const size_t bytes = column_sums_bytes(threads, width) + sizeof(Column) * lanes * width;
-  return (bytes + kVectorBytes - 1) / kVectorBytes * kVectorBytes;
+  return column_sums_bytes(threads, width) + sizeof(Column) * lanes * width;
 }
 
 // What Split passes from launch to launch.
 struct Scratch {
-  Affine<float>* units;      // Per cell: the map before scale and bias.
+  Affine<float>* units;  // Per cell: the map before scale and bias.
   Statistics* partials;  // Per cell and chunk.
 
   static size_t bytes(int64_t cells, int64_t chunks) {

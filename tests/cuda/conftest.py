@@ -1,22 +1,49 @@
+"""Each make target names what it has built, and only the tests of that are collected."""
+
+import os
+from pathlib import Path
+
 import pytest
 
-from cuda.emulation import H100, LIBRARY, SMALL, Emulator
+from .devices import H100, SMALL
 
-# These tests need the build and the sanitizer that `make test-cuda-emulated` sets up.
-collect_ignore_glob = [] if LIBRARY else ["test_*.py"]
+_TESTS_BY_BUILD = {
+    "NORMONNX_EMULATED_LIBRARY": ["binding", "branches", "plan", "planted_bugs", "values"],
+    "NORMONNX_GPU_LIBRARY": ["values"],
+    "NORMONNX_PTX": ["build"],
+}
+_WANTED = [
+    name for build, names in _TESTS_BY_BUILD.items() if build in os.environ for name in names
+]
+collect_ignore = [
+    path.name
+    for path in Path(__file__).parent.glob("test_*.py")
+    if path.stem.removeprefix("test_") not in _WANTED
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-planted-bug", action="store_true", help="and not only the first two")
 
 
 @pytest.fixture(scope="session")
 def emulator():
-    return Emulator(LIBRARY)
+    from .emulation import Emulator  # A machine with a GPU may have no ONNX Runtime.
+
+    return Emulator(os.environ["NORMONNX_EMULATED_LIBRARY"])
 
 
-@pytest.fixture(scope="session", params=[(H100, False), (SMALL, True)], ids=["h100", "small"])
-def run(request, emulator):
-    device, backwards = request.param
+if "NORMONNX_GPU_LIBRARY" in os.environ:
 
-    def run_call(call):
-        emulator.configure(device, backwards=backwards)
-        return emulator.run(call)
+    @pytest.fixture(scope="session")
+    def run():
+        from .gpu import run_on_gpu
 
-    return run_call
+        return run_on_gpu
+
+else:
+
+    @pytest.fixture(scope="session", params=[(H100, False), (SMALL, True)], ids=["h100", "small"])
+    def run(request, emulator):
+        device, backwards = request.param
+        return lambda call: emulator.run(call, device, backwards=backwards)

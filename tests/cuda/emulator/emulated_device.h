@@ -46,22 +46,38 @@ inline int thread_index() { return emulator::thread_index(); }
 inline int block_index() { return emulator::block_index(); }
 inline int block_threads() { return emulator::block_threads(); }
 inline void sync_block() { emulator::wait(emulator::Stop::kBlockBarrier); }
-inline void sync_cluster() { emulator::wait(emulator::Stop::kClusterBarrier); }
 inline float shuffle_xor(float value, int mask) { return emulator::shuffle_xor(value, mask); }
-inline unsigned char* shared_memory() { return emulator::shared_memory(emulator::cluster_rank()); }
+inline unsigned char* shared_memory() { return emulator::shared_memory(); }
 
 template <class T>
 T* in_cluster_block(T* shared, int rank) {
   const auto offset = reinterpret_cast<unsigned char*>(shared) - shared_memory();
-  return reinterpret_cast<T*>(emulator::shared_memory(rank) + offset);
+  return reinterpret_cast<T*>(emulator::shared_memory_of(rank) + offset);
 }
 
-constexpr bool kHasAsyncCopy = true;
+using emulator::arrive_in_cluster;
+using emulator::await_cluster;
 using emulator::await_copies;
 using emulator::copy_async;
+using emulator::has_async_copy;
 
-inline float fast_exp2(float x) { return std::exp2(x); }
-inline float fast_reciprocal(float x) { return 1 / x; }
-inline float sin_pi(float x) { return static_cast<float>(std::sin(M_PI * x)); }
+inline void sync_cluster() {
+  arrive_in_cluster();
+  emulator::wait(emulator::Stop::kClusterBarrier);
+  await_cluster();
+}
+
+// As rough as the hardware's may be: off by `ulps` in a direction that varies, with no subnormals.
+inline float roughen(double exact, int ulps) {
+  const auto nearest = static_cast<float>(exact);
+  if (!std::isnormal(nearest)) return std::fabs(nearest) < 1 ? 0 : nearest;
+  float rough = nearest;
+  const float beyond = exact < nearest ? -INFINITY : INFINITY;
+  for (int i = 0; i < ulps; ++i) rough = std::nextafter(rough, beyond);
+  return rough;
+}
+
+inline float fast_exp2(float x) { return roughen(std::exp2(double{x}), 2); }
+inline float fast_reciprocal(float x) { return roughen(1 / double{x}, 1); }
 
 }  // namespace normonnx::cuda

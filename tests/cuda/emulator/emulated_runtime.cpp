@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "common/c_api.h"
+#include "cuda/arguments.h"
 #include "scheduler.h"
 
 namespace emulator {
@@ -14,9 +15,10 @@ struct Settings {
   int multiprocessors;
   int default_shared_bytes;
   int max_shared_bytes;
-  int has_clusters;
+  int max_cluster_blocks;
+  int architecture;  // 90 for sm_90.
   int backwards;
-  int last_clusters;
+  int edge_clusters;
   int plans_only;      // Checks each launch, but runs no thread.
   int failing_launch;  // Counted from 1; 0 for none.
 };
@@ -26,7 +28,8 @@ namespace {
 struct Runtime {
   Settings settings;
   int launches;
-  std::map<const void*, int> shared_limits;
+  std::map<Kernel, int> shared_limits;
+  normonnx::Problem last_problem;
   normonnx::cuda::Plan last_plan;
 };
 
@@ -34,15 +37,17 @@ std::mutex mutex;
 Runtime runtime;
 int ordinal = 0;
 
-cudaError_t check_launch(const Grid& grid, cudaStream_t on, const void* kernel) {
+cudaError_t check_launch(const Grid& grid, cudaStream_t on, Kernel kernel) {
   const Settings& device = runtime.settings;
-  const int limit = runtime.shared_limits.try_emplace(kernel, device.default_shared_bytes).first->second;
+  const int limit =
+      runtime.shared_limits.try_emplace(kernel, device.default_shared_bytes).first->second;
   if (on != stream()) return cudaErrorInvalidResourceHandle;
   if (grid.blocks == 0 || grid.block_threads == 0 || grid.block_threads > 1024) {
     return cudaErrorInvalidConfiguration;
   }
   if (grid.shared_bytes > static_cast<size_t>(limit)) return cudaErrorInvalidValue;
-  if (grid.cluster_blocks > (device.has_clusters ? 8 : 1) || grid.blocks % grid.cluster_blocks) {
+  if (grid.cluster_blocks > static_cast<unsigned>(device.max_cluster_blocks) ||
+      grid.blocks % grid.cluster_blocks) {
     return cudaErrorInvalidClusterSize;
   }
   return ++runtime.launches == device.failing_launch ? cudaErrorLaunchFailure : cudaSuccess;
@@ -51,20 +56,6 @@ cudaError_t check_launch(const Grid& grid, cudaStream_t on, const void* kernel) 
 }  // namespace
 
 cudaStream_t stream() { return reinterpret_cast<cudaStream_t>(&runtime); }
-
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
-                   const normonnx::cuda::Plan& plan, const std::function<void()>& thread) {
-  const std::lock_guard lock(mutex);
-  const Grid grid{config.gridDim.x, config.numAttrs ? config.attrs->val.clusterDim.x : 1,
-                  config.blockDim.x, config.dynamicSmemBytes};
-  if (const cudaError_t error = check_launch(grid, config.stream, kernel)) return error;
-  runtime.last_plan = plan;
-  const Settings& settings = runtime.settings;
-  if (!settings.plans_only) {
-    run_grid(grid, {settings.backwards != 0, static_cast<unsigned>(settings.last_clusters)}, thread);
-  }
-  return cudaSuccess;
-}
 
 }  // namespace emulator
 
@@ -88,20 +79,42 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   const emulator::Settings& device = runtime.settings;
   const int values[] = {device.multiprocessors, device.default_shared_bytes,
-                        device.max_shared_bytes, device.has_clusters};
+                        device.max_shared_bytes, device.architecture >= 90};
   *value = values[attribute];
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
-  attributes->ptxVersion = 90;
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, emulator::Kernel) {
+  attributes->ptxVersion = runtime.settings.architecture;
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int value) {
+cudaError_t cudaFuncSetAttribute(emulator::Kernel kernel, cudaFuncAttribute, int value) {
   const std::lock_guard lock(emulator::mutex);
   if (value > runtime.settings.max_shared_bytes) return cudaErrorInvalidValue;
   runtime.shared_limits[kernel] = value;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, emulator::Kernel,
+                                                 const cudaLaunchConfig_t*) {
+  *blocks = runtime.settings.max_cluster_blocks;
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, emulator::Kernel kernel,
+                               const normonnx::cuda::Arguments& arguments) {
+  const std::lock_guard lock(emulator::mutex);
+  const emulator::Grid grid{config->gridDim.x,
+                            config->numAttrs ? config->attrs->val.clusterDim.x : 1,
+                            config->blockDim.x, config->dynamicSmemBytes};
+  if (const cudaError_t error = emulator::check_launch(grid, config->stream, kernel)) return error;
+  runtime.last_problem = arguments.problem;
+  runtime.last_plan = arguments.plan;
+  const emulator::Settings& settings = runtime.settings;
+  const emulator::Schedule schedule{settings.backwards != 0, settings.architecture >= 80,
+                                    static_cast<unsigned>(settings.edge_clusters)};
+  if (!settings.plans_only) emulator::run_grid(grid, schedule, [&] { kernel(arguments); });
   return cudaSuccess;
 }
 
@@ -109,25 +122,28 @@ extern "C" {
 
 // Makes a new device the current one, and returns its stream.
 NORMONNX_EXPORT void* normonnx_emulator_configure(const emulator::Settings* settings) {
-  runtime = {*settings, 0, {}, {}};
+  runtime = {*settings, 0, {}, {}, {}};
   ++emulator::ordinal;
   return emulator::stream();
 }
 
 // As JSON.
 NORMONNX_EXPORT const char* normonnx_emulator_last_plan() {
+  constexpr const char* loops[] = {"planes", "rows", "columns"};
   constexpr const char* strategies[] = {"fused", "split", "apply-only"};
   const normonnx::cuda::Plan& plan = runtime.last_plan;
   static char text[512];
   std::snprintf(text, sizeof text,
-                R"({"strategy": "%s", "launches": %d, "width": %d, "lanes": %d, "threads": %d,)"
+                R"({"loop": "%s", "strategy": "%s", "launches": %d,)"
+                R"( "width": %d, "lanes": %d, "threads": %d,)"
                 R"( "cluster_blocks": %d, "blocks": %ld, "pieces": %ld, "length": %ld,)"
                 R"( "chunks": %ld, "chunk_length": %ld, "shared_bytes": %zu,)"
-                R"( "scratch_bytes": %zu, "combine_team": %d})",
+                R"( "workspace_bytes": %zu, "scratch_bytes": %zu, "combine_team": %d})",
+                loops[static_cast<int>(runtime.last_problem.loop)],
                 strategies[static_cast<int>(plan.strategy)], runtime.launches, plan.width,
                 plan.lanes, plan.threads, plan.cluster_blocks, plan.blocks, plan.pieces,
-                plan.length, plan.chunks, plan.chunk_length, plan.shared_bytes, plan.scratch_bytes,
-                plan.combine.team);
+                plan.length, plan.chunks, plan.chunk_length, plan.shared_bytes,
+                plan.workspace_bytes, plan.scratch_bytes, plan.combine.team);
   return text;
 }
 }

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 
-#include "cuda/plan.h"
+namespace normonnx::cuda {
+struct Arguments;
+}
 
 enum cudaError_t {
   cudaSuccess,
@@ -48,24 +49,21 @@ struct cudaLaunchConfig_t {
   unsigned numAttrs;
 };
 
-const char* cudaGetErrorString(cudaError_t error);
-cudaError_t cudaGetDevice(int* device);
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
-cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value);
-
 namespace emulator {
+
+using Kernel = void (*)(normonnx::cuda::Arguments);
 
 // The only stream that takes launches. It is not the default stream.
 cudaStream_t stream();
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
-                   const normonnx::cuda::Plan& plan, const std::function<void()>& thread);
 
 }  // namespace emulator
 
-template <typename Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments),
-                               const Arguments& arguments) {
-  return emulator::launch(*config, reinterpret_cast<const void*>(kernel), arguments.plan,
-                          [&] { kernel(arguments); });
-}
+const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, emulator::Kernel kernel);
+cudaError_t cudaFuncSetAttribute(emulator::Kernel kernel, cudaFuncAttribute attribute, int value);
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, emulator::Kernel kernel,
+                                                 const cudaLaunchConfig_t* config);
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, emulator::Kernel kernel,
+                               const normonnx::cuda::Arguments& arguments);

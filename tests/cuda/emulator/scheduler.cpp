@@ -5,6 +5,7 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "fiber.h"
@@ -26,6 +27,7 @@ struct Thread {
   // Two slots, so that a lane can offer its next value before the others have read its last.
   float offered[2] = {};
   unsigned shuffles = 0;
+  bool has_arrived = false, has_met_cluster = false;
   std::vector<std::pair<Vector*, const Vector*>> copies;
 };
 
@@ -50,8 +52,12 @@ Thread& thread_at(unsigned index) {
 
 void run_kernels() {
   for (;;) {
+    Thread& thread = thread_at(machine.thread);
+    thread.shuffles = 0;
+    thread.has_met_cluster = false;
     (*machine.kernel)();
-    if (!thread_at(machine.thread).copies.empty()) fail("a thread left with copies in flight");
+    if (!thread.copies.empty()) fail("a thread left with copies in flight");
+    if (thread.has_arrived) fail("a thread left in the middle of a cluster barrier");
     wait(Stop::kExit);
   }
 }
@@ -92,9 +98,6 @@ void run_cluster() {
     memory.reset(new unsigned char[machine.grid.shared_bytes]);
     std::memset(memory.get(), 0xFF, machine.grid.shared_bytes);
   }
-  for (unsigned i = 0; i < machine.grid.cluster_blocks * block_threads(); ++i) {
-    machine.threads[i]->shuffles = 0;
-  }
   run_together(machine.grid.cluster_blocks, Stop::kClusterBarrier, run_block);
 }
 
@@ -109,10 +112,10 @@ void run_grid(const Grid& grid, const Schedule& schedule, const std::function<vo
     machine.threads.push_back(&machine.pool.emplace_back());
   }
   const unsigned clusters = grid.blocks / grid.cluster_blocks;
-  const bool run_all = schedule.last_clusters == 0 || schedule.last_clusters > clusters;
-  const unsigned count = run_all ? clusters : schedule.last_clusters;
-  for (unsigned i = 0; i < count; ++i) {
-    machine.cluster = schedule.backwards ? clusters - 1 - i : clusters - count + i;
+  const unsigned edge = schedule.edge_clusters;
+  for (unsigned i = 0; i < clusters; ++i) {
+    if (edge && i >= edge && clusters - i > edge) i = clusters - edge;
+    machine.cluster = schedule.backwards ? clusters - 1 - i : i;
     run_cluster();
   }
 }
@@ -120,13 +123,26 @@ void run_grid(const Grid& grid, const Schedule& schedule, const std::function<vo
 unsigned thread_index() { return machine.thread; }
 unsigned block_index() { return machine.cluster * machine.grid.cluster_blocks + machine.rank; }
 unsigned block_threads() { return machine.grid.block_threads; }
-unsigned cluster_rank() { return machine.rank; }
 
-unsigned char* shared_memory(unsigned rank) {
+unsigned char* shared_memory() { return machine.shared[machine.rank].get(); }
+
+unsigned char* shared_memory_of(unsigned rank) {
+  if (!thread_at(machine.thread).has_met_cluster) fail("a block may not have started yet");
   if (rank >= machine.shared.size() || !machine.shared[rank]) {
     fail("shared memory of a block that is not running");
   }
   return machine.shared[rank].get();
+}
+
+void arrive_in_cluster() {
+  if (machine.grid.cluster_blocks == 1) fail("a cluster barrier without a cluster");
+  if (std::exchange(thread_at(machine.thread).has_arrived, true)) fail("a thread arrived twice");
+}
+
+void await_cluster() {
+  Thread& thread = thread_at(machine.thread);
+  if (!std::exchange(thread.has_arrived, false)) fail("a thread waits without having arrived");
+  thread.has_met_cluster = true;
 }
 
 void wait(Stop stop) {
@@ -143,7 +159,10 @@ float shuffle_xor(float value, unsigned lane_mask) {
   return thread_at(machine.thread ^ lane_mask).offered[slot];
 }
 
+bool has_async_copy() { return machine.schedule.has_async_copy; }
+
 void copy_async(void* shared, const void* global) {
+  if (!has_async_copy()) fail("this device has no asynchronous copies");
   thread_at(machine.thread)
       .copies.emplace_back(static_cast<Vector*>(shared), static_cast<const Vector*>(global));
 }

@@ -21,8 +21,9 @@ struct Grid {
 
 struct Schedule {
   bool backwards;
-  // If not 0, only this many clusters at the end of the grid run: enough to try huge offsets.
-  unsigned last_clusters;
+  bool has_async_copy;
+  // If not 0, only this many clusters at each end of the grid run: enough to try huge offsets.
+  unsigned edge_clusters;
 };
 
 // One grid at a time.
@@ -32,10 +33,14 @@ void run_grid(const Grid& grid, const Schedule& schedule, const std::function<vo
 unsigned thread_index();
 unsigned block_index();
 unsigned block_threads();
-unsigned cluster_rank();
-unsigned char* shared_memory(unsigned cluster_rank);
+unsigned char* shared_memory();
+unsigned char* shared_memory_of(unsigned cluster_rank);
+// These hold no thread back, since they order no memory. They only open the other blocks' memory.
+void arrive_in_cluster();
+void await_cluster();
 void wait(Stop stop);
 float shuffle_xor(float value, unsigned lane_mask);
+bool has_async_copy();
 // The 16 bytes arrive as late as they may: at await_copies.
 void copy_async(void* shared, const void* global);
 void await_copies();

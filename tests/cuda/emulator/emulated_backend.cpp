@@ -1,2 +1,0 @@
-// The very source that nvcc compiles.
-#include "cuda/backend.cu"
