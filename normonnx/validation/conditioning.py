@@ -15,7 +15,7 @@ from normonnx.validation.taps import Arrays
 
 #: How many roundings a sound runtime's mean may be off by.
 _ROUNDINGS = 16
-_LARGEST_HALF = float(np.finfo(np.float16).max)
+_LARGEST_HALF, _LARGEST_SINGLE = (float(np.finfo(each).max) for each in (FLOAT16, FLOAT32))
 _REMEDY = "`normonnx optimize --target kernels` or `--target primitives` rewrites it"
 
 
@@ -53,6 +53,8 @@ class Conditioning:
         is_half = self._match.output.dtype in HALF_TYPES
         if self._match.output.dtype == FLOAT16 and self._largest_square() > _LARGEST_HALF:
             return f"float16 overflow: its squares reach {self._largest_square():.3g}. {_REMEDY}"
+        if self._largest_square() > _LARGEST_SINGLE and self._match.output.dtype != FLOAT64:
+            return f"float32 overflow: its squares reach {self._largest_square():.3g}"
         if (epsilon := self._fitted_epsilon(found, expected)) is not None:
             return (
                 f"ε: the result fits ε = {epsilon:.2g}, but the model has {self._norm.epsilon:.2g}"

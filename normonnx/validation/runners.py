@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -21,8 +23,8 @@ from normonnx.choices import Runtime
 from normonnx.errors import ModelError, NormOnnxError, RuntimeUnavailableError
 from normonnx.graph.graph import delete_where
 from normonnx.graph.load import Model
-from normonnx.graph.save import runnable, save
-from normonnx.runtime.ort import CPU, CUDA, open_session, plain_options
+from normonnx.graph.save import save
+from normonnx.runtime.ort import CPU, CUDA, plain_options, uses_kernels, with_kernels
 from normonnx.tensors import BFLOAT16
 
 Feeds = Mapping[str, Any]
@@ -33,6 +35,7 @@ _Infer = Callable[[Feeds], Sequence[Any]]
 
 _WIDENED = "/as_float32"
 _LONGEST_MESSAGE = 400
+_NOISE = re.compile(r"Load model from .*? failed:|Stack backtrace:.*", re.DOTALL)
 
 
 def runner_for(runtime: Runtime) -> Runner:
@@ -41,7 +44,7 @@ def runner_for(runtime: Runtime) -> Runner:
     ort.disable_telemetry_events()
     match runtime:
         case Runtime.ORT_CPU:
-            return ort_runner(lambda model: open_session(model, _sharing(quiet_options())))
+            return ort_runner(lambda model: _open(model, quiet_options(), [CPU]))
         case Runtime.ORT_CUDA:
             if CUDA not in ort.get_available_providers():
                 raise RuntimeUnavailableError(
@@ -61,8 +64,7 @@ def ort_runner(open_model: Callable[[Model], ort.InferenceSession]) -> Runner:
 
 def open_unoptimized(model: Model, kernels: bool = True) -> Run:
     """ONNX Runtime's CPU provider with its optimizations off."""
-    options = _sharing(plain_options())
-    return ort_runner(lambda each: open_session(each, options, kernels=kernels))(model)
+    return ort_runner(lambda each: _open(each, plain_options(), [CPU], kernels))(model)
 
 
 def open_baseline(model: Model) -> Run:
@@ -97,15 +99,28 @@ def _import(name: str) -> Any:
         ) from error
 
 
-def _sharing(options: ort.SessionOptions) -> ort.SessionOptions:
-    """Threads that spin after a run would take the cores from the comparison."""
+@contextmanager
+def _on_disk(model: Model) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        save(model, path := Path(folder, "model.onnx"))
+        yield str(path)
+
+
+def _open(
+    model: Model, options: ort.SessionOptions, providers: list[Any], kernels: bool = True
+) -> ort.InferenceSession:
+    # Threads that spin after a run would take the cores from the comparison.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
+    if kernels and uses_kernels(model):
+        with_kernels(options)
+    # External data is mapped, where a model's bytes would be copied three times.
+    with _on_disk(replace(model, is_external=True)) as path:
+        return ort.InferenceSession(path, options, providers, enable_fallback=False)
 
 
 def _open_cuda(model: Model) -> ort.InferenceSession:
     # TF32, the default, keeps 10 bits of a float32.
-    session = open_session(model, _sharing(quiet_options()), [(CUDA, {"use_tf32": 0}), CPU])
+    session = _open(model, quiet_options(), [(CUDA, {"use_tf32": 0}), CPU])
     if CUDA not in session.get_providers():
         raise RuntimeUnavailableError("ort-cuda did not start: it needs a GPU, CUDA and cuDNN")
     return session
@@ -113,10 +128,10 @@ def _open_cuda(model: Model) -> ort.InferenceSession:
 
 def _openvino(openvino: Any, model: Model, feeds: Feeds) -> _Infer:
     core = openvino.Core()
-    with runnable(model) as source:
+    with _on_disk(model) as path:
         # The default mode computes in bfloat16 or float16 wherever the CPU has them.
         settings = {"EXECUTION_MODE_HINT": "ACCURACY"}
-        compiled = core.compile_model(core.read_model(source), "CPU", settings)
+        compiled = core.compile_model(core.read_model(path), "CPU", settings)
     used = {name for port in compiled.inputs for name in port.names}
     return lambda given: compiled({n: v for n, v in given.items() if n in used}).to_tuple()
 
@@ -131,9 +146,8 @@ def _tract(tract: Any, model: Model, feeds: Feeds) -> _Infer:
         if info.name in feeds:
             element_type = info.type.tensor_type.elem_type
             info.type.CopyFrom(helper.make_tensor_type_proto(element_type, feeds[info.name].shape))
-    with tempfile.TemporaryDirectory() as folder:
-        save(model, path := Path(folder, "model.onnx"))
-        plan = tract.onnx().load(str(path)).into_model().into_runnable()
+    with _on_disk(model) as path:
+        plan = tract.onnx().load(path).into_model().into_runnable()
     names = [info.name for info in graph.input if info.name in feeds]
     return lambda given: [each.to_numpy() for each in plan.run([given[name] for name in names])]
 
@@ -184,7 +198,7 @@ def _blaming(runtime: str) -> Iterator[None]:
     except NormOnnxError:
         raise
     except Exception as error:  # The runtimes' errors have no common base.
-        message = " ".join(str(error).partition("Stack backtrace:")[0].split())
+        message = " ".join(_NOISE.sub("", str(error)).split())
         if len(message) > _LONGEST_MESSAGE:
             message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
         raise ModelError(f"{runtime} cannot run the model: {message}") from error

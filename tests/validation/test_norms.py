@@ -118,6 +118,11 @@ def test_the_checker_warns_of_overflow_too():
         checker.check({"x": ort.OrtValue.ortvalue_from_numpy(np.float16(noise(4, 64) * 500))})
 
 
+def test_overflow_is_given_as_the_cause():
+    report = normonnx.validate(normonnx.export("layer", (2, 64)), inputs={"x": noise(2, 64) * 1e25})
+    assert "float32 overflow" in report.failures[0].cause
+
+
 def test_a_wrong_epsilon_is_fitted():
     model = parse(
         """g (float[4, 64] x) => (float[4, 64] y) {

@@ -85,3 +85,9 @@ def test_a_model_whose_external_data_was_embedded_again(tmp_path):
     onnx.save(normonnx.export("rms", (2, 512)), tmp_path / "a.onnx", save_as_external_data=True)
     onnx.save(onnx.load(tmp_path / "a.onnx"), tmp_path / "b.onnx")
     assert normonnx.validate(tmp_path / "b.onnx").passed
+
+
+def test_a_long_list_of_sizes_stays_readable_for_shape_inference():
+    parts = ", ".join(f"part{index}" for index in range(200))
+    text = f"g (float[200, 4] x) => (float[1, 4] part7) {{ {parts} = Split(x, sizes) }}"
+    assert normonnx.validate(parse(text, sizes=[1] * 200)).passed
