@@ -50,7 +50,7 @@ class Builder:
             self.data[name] = np.asarray(value).astype(dtype, copy=False)
         return name
 
-    def ints(self, values: Sequence[int], stem: str = "shape") -> str:
+    def ints(self, values: Any, stem: str = "shape") -> str:
         return self.constant(values, np.int64, stem)
 
     def setting(self, name: str, value: Any) -> Any:

@@ -91,14 +91,18 @@ class Graph:
         return gone
 
     def replace(
-        self, old: Sequence[Node], new: Sequence[onnx.NodeProto], data: Mapping[str, np.ndarray]
+        self,
+        old: Sequence[Node],
+        new: Sequence[onnx.NodeProto],
+        data: Mapping[str, np.ndarray],
+        at: Node | None = None,
     ) -> list[Node]:
-        """Put `new` where the first of `old` is, and drop whatever only `old` needed.
+        """Put `new` where `at` or the first of `old` is, and drop whatever only `old` needed.
 
         The new nodes produce the outputs of `old` that are still read. An entry of `data` becomes
         an initializer, and may take the name of such an output.
         """
-        first = in_order(old)[0]
+        first = at or in_order(old)[0]
         scope = first.scope
         gone = self.unneeded(old, {name for node in new for name in node.input})
         for node in gone:

@@ -297,8 +297,7 @@ def _violation(node: Node, schema: onnx.defs.OpSchema) -> str | None:
     for name, formal_attribute in schema.attributes.items():
         if name not in given and formal_attribute.required:
             return f"its attribute {name} is missing"
-        if name in given and given[name] != getattr(
-            onnx.AttributeProto, formal_attribute.type.name
-        ):
+        wanted: Any = formal_attribute.type
+        if name in given and given[name] != wanted.value:
             return f"its attribute {name} has the wrong type"
     return None

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
-from normonnx.graph.nodes import Node
+from normonnx.graph.nodes import Node, in_order
 from normonnx.passes.linear import Linear, Refusal, folded, read_linear, why_fixed
 from normonnx.passes.probe import Probe
 from normonnx.passes.report import AFFINE, Action, Entry
 from normonnx.passes.rewriter import Rewriter, sources
 from normonnx.progress import track
-from normonnx.recognize.affine import STORED_OPS, Affine, chains_after, chains_before, read_stored
+from normonnx.recognize.affine import STORED_OPS, Affine, chains_before, read_step, read_stored
 from normonnx.recognize.rules import VIEWS
 from normonnx.recognize.stored import as_norm
 from normonnx.sizes import Shape, count
@@ -35,35 +35,26 @@ class _Fold:
     layer: Linear
     chain: Affine
     is_before: bool
-    #: The nodes between the layer and a chain after it, which move the channel axis at most.
+    #: The nodes among those of a chain after the layer that move the channel axis at most.
     views: Sequence[Node] = ()
 
     @property
     def nodes(self) -> list[Node]:
-        chain, layer = list(self.chain.nodes), [self.layer.node]
-        return chain + layer if self.is_before else [*layer, *self.views, *chain]
+        return in_order([self.layer.node, *self.views, *self.chain.nodes])
 
 
 def fold_backward(rewriter: Rewriter, objections: Objections) -> None:
     for layer in _layers(rewriter, "Folding"):
-        for views, rank, axis in _views_after(layer):
-            start = (views[-1] if views else layer.node).output
-            chain = None
-            for longer in chains_after(rewriter.graph, start, rank, rewriter.protected):
-                if not longer.fits(axis, layer.outputs):
-                    objections[longer.nodes[-1]] = f"its channels are not the {layer.node.op}'s"
-                    break
-                chain = longer
-            if chain and not _is_own_bias(layer, chain):
-                _attempt(rewriter, _Fold(layer, chain, False, views), objections)
-                break
+        fold = _longest_after(rewriter, layer, objections)
+        if fold and not _is_own_bias(layer, fold.chain):
+            _attempt(rewriter, fold, objections)
 
 
 def fold_forward(rewriter: Rewriter, objections: Objections) -> None:
     for layer in _layers(rewriter, "Folding forward"):
         chain = None
         for longer in chains_before(rewriter.graph, layer.x, layer.rank, rewriter.protected):
-            if not longer.fits(layer.input_axis, layer.inputs) or longer.x.shape != layer.x.shape:
+            if not longer.fits(layer.input_axis, layer.inputs) or _may_broadcast(longer):
                 break
             if longer.shift.any() and layer.reads_padding:
                 objections.setdefault(
@@ -99,18 +90,33 @@ def _layers(rewriter: Rewriter, task: str) -> Iterator[Linear]:
             yield layer
 
 
-def _views_after(layer: Linear) -> Iterator[tuple[list[Node], int | None, int]]:
-    """The views that follow the layer, with the rank and the channel axis after each."""
+def _longest_after(rewriter: Rewriter, layer: Linear, objections: Objections) -> _Fold | None:
+    """Follow the layer's channels through affine steps and views."""
+    value, rank, axis = layer.node.output, layer.rank, layer.output_axis
+    fold: _Fold | None = None
     views: list[Node] = []
-    value, axis = layer.node.output, layer.output_axis
-    yield views, layer.rank, axis
-    while (node := value.sole_reader()) and node.inputs[0] is value and len(views) < 4:
-        moved = _moved_axis(node, axis)
-        # The view is made anew where the layer is, so it cannot depend on what comes later.
-        if moved is None or not all(each.is_constant for each in node.inputs[1:] if each):
-            return
-        views, value, axis = [*views, node], node.output, moved
-        yield views, value.rank, axis
+    is_measured = False
+    while (node := value.sole_reader()) and node not in rewriter.protected:
+        # A node that reads only the shape gets it from the new output, so that must be the same.
+        is_measured = is_measured or len(value.readers) > 1
+        if is_measured and (views or value.shape is None):
+            break
+        if step := read_step(rewriter.graph, node, rank):
+            if not step.fits(axis, layer.outputs):
+                objections[node] = f"its channels are not those of the {layer.node.op} before it"
+                break
+            chain = replace(fold.chain, axis=None).then(step) if fold else step
+            assert chain
+            is_per_channel = chain.size > 1 or step.axis is not None
+            fold = _Fold(layer, replace(chain, axis=axis if is_per_channel else None), False, views)
+        elif (moved := _moved_axis(node, axis)) and all(
+            v and v.is_constant for v in node.inputs[1:]
+        ):
+            views, rank, axis = [*views, node], node.output.rank, moved
+        else:
+            break
+        value = node.output
+    return fold
 
 
 def _moved_axis(node: Node, axis: int) -> int | None:
@@ -128,6 +134,16 @@ def _moved_axis(node: Node, axis: int) -> int | None:
         ),
         None,
     )
+
+
+def _may_broadcast(chain: Affine) -> bool:
+    """Whether the first node could make its input larger."""
+    first = chain.nodes[0]
+    if first.op in STORED_OPS:
+        return False
+    if chain.x.shape is None:
+        return any(value.rank for value in first.inputs)
+    return chain.x.shape != first.output.shape
 
 
 def _is_own_bias(layer: Linear, chain: Affine) -> bool:
@@ -172,16 +188,17 @@ def _apply(rewriter: Rewriter, fold: _Fold) -> str | None:
         for attribute in node.attribute:
             if attribute.name == "beta":
                 attribute.f = 1.0
-    for view in map(_copy, fold.views):
-        view.input[0], view.output[0] = result, b.name("view")
-        b.nodes.append(view)
-        result = view.output[0]
+    for view in fold.views:
+        operands = [b.ints(rewriter.graph.constants.get(each)) for each in view.inputs[1:]]
+        b.nodes.append(node := _copy(view))
+        node.input[:] = result, *operands
+        result = node.output[0] = b.name("view")
     b.rename(result, fold.nodes[-1].output.name)
     x = chain.x if fold.is_before else layer.x
     shape = x.shape if fold.views else _small_input(layer)
     free_axes = set(range(len(shape or ()))) - {len(shape or ()) + layer.input_axis}
     probe = Probe(fold.nodes, {x: shape or ()}, free_axes if fold.views else ())
-    return rewriter.replace(fold.nodes[-1:], b, probe)
+    return rewriter.replace(fold.nodes[-1:], b, probe, at=layer.node)
 
 
 def _why_no_copy(rewriter: Rewriter, layer: Linear, chain: Affine) -> str | None:

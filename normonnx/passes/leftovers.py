@@ -23,18 +23,24 @@ from normonnx.passes.rewriter import Rewriter, outcome
 from normonnx.recognize.affine import STORED_OPS, Affine, extensions, read_step, read_stored
 from normonnx.recognize.match import Match
 from normonnx.recognize.stored import as_norm
-from normonnx.tensors import FLOAT32, FLOAT64
+from normonnx.sizes import Dim, count
+from normonnx.tensors import FLOAT32, FLOAT64, shape_of
 
 NO_LAYER = "no linear layer is beside it"
+_MERGED = "into one BatchNormalization"
 # A power of two, so that the variance that goes with it is exact and the deviation is 1.
 _NEUTRAL_EPSILON = 2.0**-16
 
 
-def settle(rewriter: Rewriter, objections: Objections, may_merge: bool) -> None:
+def settle(rewriter: Rewriter, objections: Objections, may_merge: bool, in_session: bool) -> None:
     for node, chain in _chains(rewriter):
-        if chain and (len(chain.nodes) > 1 or chain.has_norm_op):
-            reason = next(filter(None, map(objections.get, chain.nodes)), None)
-            _settle_chain(rewriter, chain, reason, may_merge)
+        if chain:
+            why = next(filter(None, map(objections.get, chain.nodes)), None) or _why_unfolded(chain)
+            match = as_norm(rewriter.graph, chain)
+            if match or chain.has_norm_op:
+                _settle_norm(rewriter, chain, match, why, may_merge)
+            else:
+                _settle_affine(rewriter, chain, why, may_merge and in_session)
         elif node.op in STORED_OPS:
             _settle_op(rewriter, node)
 
@@ -47,7 +53,7 @@ def _chains(rewriter: Rewriter) -> Iterator[tuple[Node, Affine | None]]:
             continue
         chain, step = None, read_step(graph, node)
         if step and (step.x.rank or 0) > 1:
-            for longer in extensions(graph, step, None, rewriter.protected):
+            for longer in extensions(graph, step, rewriter.protected):
                 if longer.axis not in (None, 1 - (step.x.rank or 0)):
                     break
                 chain = longer
@@ -55,32 +61,48 @@ def _chains(rewriter: Rewriter) -> Iterator[tuple[Node, Affine | None]]:
         yield node, chain
 
 
-def _settle_chain(rewriter: Rewriter, chain: Affine, reason: str | None, may_merge: bool) -> None:
-    match, target = as_norm(rewriter.graph, chain), rewriter.target
-    if not match and not chain.has_norm_op and (chain.axis is None or chain.x.rank == 2):
-        return
-    why = reason or _why_unfolded(chain.nodes)
-    is_exact = chain.x.dtype in (FLOAT32, FLOAT64) and not cancels(chain)
-    if target is Target.PRIMITIVES and chain.has_norm_op and is_exact:
+def _settle_norm(
+    rewriter: Rewriter, chain: Affine, match: Match | None, why: str, may_merge: bool
+) -> None:
+    is_lowering = rewriter.target is Target.PRIMITIVES
+    if is_lowering and not chain.has_norm_op:
+        verdict = Action.KEPT, "already arithmetic"
+    elif is_lowering and _can_merge(chain):
         verdict = outcome(_merge(rewriter, chain, _scale_and_shift), Action.LOWERED, "to Mul, Add")
-    elif len(chain.nodes) == 1 or not (may_merge and is_exact):
+    elif len(chain.nodes) > 1 and match and match.norm.kind is Kind.MEAN_ONLY:
+        verdict = _mean_only(rewriter, match, why) if may_merge else (Action.LEFT, why)
+    elif len(chain.nodes) > 1 and may_merge and _can_merge(chain):
+        verdict = outcome(_merge(rewriter, chain, _batch_norm), Action.FUSED, _MERGED)
+    elif chain.has_norm_op:
         for node in chain.nodes:
             if node.op in STORED_OPS:
                 _settle_op(rewriter, node, why)
-        if chain.has_norm_op:
-            return
-        verdict = Action.LEFT, CANCELLATION if cancels(chain) else why
-    elif target is Target.PRIMITIVES:
-        verdict = Action.KEPT, "already arithmetic"
-    elif match and match.norm.kind is Kind.MEAN_ONLY:
-        verdict = _mean_only(rewriter, match, why)
+        return
     else:
-        verdict = outcome(
-            _merge(rewriter, chain, _batch_norm), Action.FUSED, "into one BatchNormalization"
-        )
-    entries = entries_for(rewriter, chain, *verdict)
-    if verdict[0] is not Action.KEPT or entries[0].kind != AFFINE:
-        rewriter.report.entries += entries
+        verdict = Action.LEFT, CANCELLATION if cancels(chain) else why
+    rewriter.report.entries += entries_for(rewriter, chain, *verdict)
+
+
+def _settle_affine(rewriter: Rewriter, chain: Affine, why: str, may_merge: bool) -> None:
+    """Arithmetic before a Conv takes ONNX Runtime out of its blocked layout. BatchNorm does not."""
+    feeds_conv = any(node.op == "Conv" for node in chain.output.readers) and chain.x.rank == 4
+    if may_merge and feeds_conv and len(chain.nodes) > 1 and _can_merge(chain):
+        verdict = outcome(_merge(rewriter, chain, _batch_norm), Action.FUSED, _MERGED)
+    elif why != NO_LAYER and (chain.scale != 1).any() and chain.axis is not None:
+        verdict = Action.LEFT, why
+    else:
+        return
+    rewriter.record(Entry.of_nodes(AFFINE, chain.nodes, *verdict))
+
+
+def _can_merge(chain: Affine) -> bool:
+    # An axis of unknown size may have size 1, which arithmetic broadcasts and a norm op does not.
+    has_channels = chain.nodes[0].op in STORED_OPS or isinstance(shape_of(chain.x)[1], int)
+    return has_channels and chain.x.dtype in (FLOAT32, FLOAT64) and not cancels(chain)
+
+
+def _channels(chain: Affine) -> Dim:
+    return shape_of(chain.x)[1] if chain.axis is None else chain.size
 
 
 def _mean_only(rewriter: Rewriter, match: Match, why: str) -> tuple[Action, str]:
@@ -111,11 +133,8 @@ def _settle_op(rewriter: Rewriter, node: Node, why: str | None = None) -> None:
     rewriter.record(Entry.of_match(match, *verdict))
 
 
-def _why_unfolded(nodes: tuple[Node, ...]) -> str:
-    x = next(
-        each for each in nodes[0].inputs if not each.is_constant or each is nodes[0].inputs[-1]
-    )
-    y = nodes[-1].output
+def _why_unfolded(chain: Affine) -> str:
+    x, y = chain.x, chain.output
     if x.producer and x.producer.op in LINEAR_OPS:
         if x.sole_reader():
             return f"the {x.producer.op} before it has no plain weight"
@@ -129,7 +148,7 @@ def _merge(rewriter: Rewriter, chain: Affine, emit: Callable[[Builder, Affine], 
     b = rewriter.builder(chain.nodes[-1].label)
     b.rename(emit(b, chain), chain.output.name)
     shape = list(chain.x.shape or ())
-    shape[1] = chain.size
+    shape[1] = _channels(chain)
     probe = Probe(chain.nodes, {chain.x: tuple(shape)}, {0, *range(2, len(shape))})
     return rewriter.replace(chain.nodes[-1:], b, probe, protect=True)
 
@@ -143,7 +162,7 @@ def _batch_norm(b: Builder, chain: Affine) -> str:
         "var": 1 - _NEUTRAL_EPSILON,
     }
     inputs = [
-        b.constant(np.broadcast_to(array, chain.size), chain.x.dtype, name)
+        b.constant(np.full(count([_channels(chain)]), array), chain.x.dtype, name)
         for name, array in arrays.items()
     ]
     return b.op("BatchNormalization", chain.x.name, *inputs, epsilon=_NEUTRAL_EPSILON)

@@ -35,12 +35,12 @@ _UNCHANGED_SINCE = {"If": 1, "Loop": 1, "Scan": 9, "Constant": 1}
 _MOST_ELEMENTS_SHOWN = 64
 
 
-def convert_opset(model: Model, opset: int, report: Report, check: bool) -> Model:
+def convert_opset(model: Model, opset: int, report: Report, check: bool) -> None:
     if not LOWEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
         raise InputError(f"the opset must be from {LOWEST_OPSET} to {newest}, not {opset}")
     graph = Graph(model)
     if graph.opset in (0, opset):
-        return graph.finish()
+        return
     _spell_out_norms(Rewriter(graph, report, check), opset)
     prober = Prober(graph) if check and graph.opset >= LOWEST_OPSET else None
     conversions = [
@@ -57,7 +57,6 @@ def convert_opset(model: Model, opset: int, report: Report, check: bool) -> Mode
     delete_where(proto.functions, lambda each: each.domain != ops.DOMAIN or each.name in ops.OPS)
     for each in proto.opset_import:
         each.version = opset if each.domain in ("", "ai.onnx") else each.version
-    return model
 
 
 def _spell_out_norms(rewriter: Rewriter, opset: int) -> None:

@@ -30,6 +30,17 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Settings:
+    target: Target
+    opset: int | None = None
+    skipped: frozenset[Pass] = frozenset()
+    group_op: bool = False
+    check: bool = True
+    #: The result goes straight to ONNX Runtime's CPU provider, and is never stored.
+    in_session: bool = False
+
+
+@dataclass(frozen=True)
 class Result:
     #: The model with its large weights still on disk.
     stored: Model
@@ -65,27 +76,18 @@ def optimize(
     model is compared too, and a difference raises ValidationError. `skip` names passes to leave
     out, and `group_op` allows GroupNormalization. The model passed in is never changed.
     """
-    report = Report(Target(target))
-    skipped = {Pass(name) for name in ([skip] if isinstance(skip, str) else skip)}
+    skipped = frozenset(map(Pass, [skip] if isinstance(skip, str) else skip))
+    settings = Settings(Target(target), opset, skipped, group_op, check)
     original = load(model)
-    report.nodes_before = _count_nodes(original)
-    changed = original.copy() if inputs is not None else original
-    if opset is not None:
-        from normonnx.passes.opset import convert_opset
+    if inputs is None:
+        return run_passes(original, settings)
+    from normonnx.validation.against import require_same
+    from normonnx.validation.inputs import read_feeds
 
-        changed = convert_opset(changed, opset, report, check)
-    graph = Graph(changed)
-    if 0 < graph.opset < LOWEST_OPSET:
-        raise ModelError(f"the model's opset is {graph.opset}; ask for {LOWEST_OPSET} or later")
-    _rewrite(Rewriter(graph, report, check), skipped, group_op)
-    changed = graph.finish()
-    add_functions(changed.proto)
-    report.nodes_after = _count_nodes(changed)
-    if inputs is not None:
-        from normonnx.validation.against import require_same
-
-        report.comparison = require_same(original, changed, inputs)
-    return Result(changed, report)
+    feeds = read_feeds(original, inputs)
+    result = run_passes(original.copy(), settings)
+    result.report.comparison = require_same(original, result.stored, feeds)
+    return result
 
 
 def inspect(model: ModelSource, target: str = "standard", **options: Any) -> Report:
@@ -93,7 +95,26 @@ def inspect(model: ModelSource, target: str = "standard", **options: Any) -> Rep
     return optimize(model, target, **options).report
 
 
-def _rewrite(rewriter: Rewriter, skipped: set[Pass], group_op: bool) -> None:
+def run_passes(model: Model, settings: Settings) -> Result:
+    """Edits the model in place."""
+    report = Report(settings.target, nodes_before=_count_nodes(model))
+    if settings.opset is not None:
+        from normonnx.passes.opset import convert_opset
+
+        convert_opset(model, settings.opset, report, settings.check)
+    graph = Graph(model)
+    if 0 < graph.opset < LOWEST_OPSET:
+        raise ModelError(
+            f"the model has opset {graph.opset}; set the opset option to {LOWEST_OPSET} or later"
+        )
+    _rewrite(Rewriter(graph, report, settings.check), settings)
+    add_functions(graph.finish().proto)
+    report.nodes_after = _count_nodes(model)
+    return Result(model, report)
+
+
+def _rewrite(rewriter: Rewriter, settings: Settings) -> None:
+    skipped = settings.skipped
     found = find_norms(rewriter.graph, rewriter.target is Target.KERNELS)
     # Custom ops with stored statistics alone are affine maps, which may fold.
     matches = [
@@ -108,7 +129,7 @@ def _rewrite(rewriter: Rewriter, skipped: set[Pass], group_op: bool) -> None:
         weights.fold_weights(rewriter, track(of_constants, "Folding weight norms"))
     if Pass.FUSE not in skipped:
         others = [match for match in matches if not weights.is_of_constant(match)]
-        fuse(rewriter, track(others, "Fusing"), group_op)
+        fuse(rewriter, track(others, "Fusing"), settings.group_op)
 
     spelled = activations.spelled_activations(rewriter)
     rewriter.protected.update(node for each in spelled for node in each.nodes)
@@ -120,7 +141,7 @@ def _rewrite(rewriter: Rewriter, skipped: set[Pass], group_op: bool) -> None:
     if Pass.FOLD not in skipped:
         fold.fold_backward(rewriter, objections)
         fold.fold_forward(rewriter, objections)
-    leftovers.settle(rewriter, objections, Pass.FOLD not in skipped)
+    leftovers.settle(rewriter, objections, Pass.FOLD not in skipped, settings.in_session)
 
 
 def _count_nodes(model: Model) -> int:

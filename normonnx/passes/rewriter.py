@@ -34,7 +34,12 @@ class Rewriter:
         return Builder(self.graph.opset, self.graph.fresh, f"{label}/")
 
     def replace(
-        self, old: Sequence[Node], b: Builder, probe: Probe, protect: bool = False
+        self,
+        old: Sequence[Node],
+        b: Builder,
+        probe: Probe,
+        protect: bool = False,
+        at: Node | None = None,
     ) -> str | None:
         """Replace the nodes with what `b` holds, or return why not. See `Graph.replace`."""
         produced = {name for node in b.nodes for name in node.output} | b.data.keys()
@@ -42,7 +47,7 @@ class Rewriter:
         outputs = [value for value in outputs if value.name in produced]
         if self._prober and (objection := self._prober.objection(probe, b, outputs)):
             return objection
-        added = self.graph.replace(old, b.nodes, b.data)
+        added = self.graph.replace(old, b.nodes, b.data, at)
         if protect:
             self.protected.update(added)
         self._release(probe.nodes, [*probe.shapes, *outputs])

@@ -71,7 +71,7 @@ def read_stored(graph: Graph, node: Node, rank: int | None = None) -> Match | No
     if is_training(node) or len(node.inputs) != 5 or not all(node.inputs):
         return None
     x, *values = node.inputs
-    rank = rank or x.rank
+    rank = x.rank or rank
     if not rank or rank < 2 or not is_float(x.dtype) or any(v.rank != 1 for v in values):
         return None
     if len({v.shape for v in values if isinstance(v.shape[0], int)}) > 1:
@@ -91,7 +91,7 @@ def read_step(graph: Graph, node: Node, rank: int | None = None) -> Affine | Non
             step = _arithmetic(graph, node, rank)
         else:
             match = read_stored(graph, node, rank)
-            step = _normalization(match, rank or node.inputs[0].rank) if match else None
+            step = _normalization(match, node.inputs[0].rank or rank or 0) if match else None
     if not step or not step.size or not np.isfinite(step.scale + step.shift).all():
         return None
     if step.axis is None or step.x.shape is None:
@@ -100,24 +100,13 @@ def read_step(graph: Graph, node: Node, rank: int | None = None) -> Affine | Non
     return step if size == step.size or not isinstance(size, int) else None
 
 
-def chains_after(
-    graph: Graph, value: Value, rank: int | None, excluded: Container[Node]
-) -> Iterator[Affine]:
-    """Ever longer chains that begin at `value` and whose values nothing else reads."""
-    node = value.sole_reader()
-    step = read_step(graph, node, rank) if node and node not in excluded else None
-    if step and step.x is value:
-        yield from extensions(graph, step, rank, excluded)
-
-
-def extensions(
-    graph: Graph, first: Affine, rank: int | None, excluded: Container[Node]
-) -> Iterator[Affine]:
+def extensions(graph: Graph, first: Affine, excluded: Container[Node]) -> Iterator[Affine]:
+    """Ever longer chains that begin with `first` and whose values nothing else reads."""
     chain: Affine | None = first
     while chain:
         yield chain
         node = chain.output.sole_reader()
-        step = read_step(graph, node, rank) if node and node not in excluded else None
+        step = read_step(graph, node) if node and node not in excluded else None
         chain = chain.then(step) if step and step.x is chain.output else None
 
 

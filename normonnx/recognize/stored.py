@@ -25,7 +25,7 @@ def stored_norms(graph: Graph, excluded: Container[Node] = ()) -> list[Match]:
         if node.op == "BatchNormalization":
             match = read_stored(graph, node)
         elif node.op == "Sub" and (step := read_step(graph, node)):
-            chains = extensions(graph, step, None, excluded)
+            chains = extensions(graph, step, excluded)
             spelled = [as_norm(graph, chain) for chain, _ in zip(chains, range(4), strict=False)]
             match = next(filter(None, reversed(spelled)), None)
         if match:

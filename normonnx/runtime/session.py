@@ -11,9 +11,9 @@ from typing import Any
 import onnxruntime as ort
 
 from normonnx.choices import Target
-from normonnx.graph.load import Model, ModelSource
+from normonnx.graph.load import Model, ModelSource, load
 from normonnx.graph.save import runnable
-from normonnx.passes.optimize import optimize
+from normonnx.passes.optimize import Settings, run_passes
 from normonnx.passes.report import NEAR_MISS, Action, Report
 from normonnx.runtime.library import has_cuda_kernels
 from normonnx.runtime.ort import CPU, CUDA, translating_errors, uses_kernels, with_kernels
@@ -45,7 +45,9 @@ class Session(ort.InferenceSession):
         target: str | None = None,
         **kwargs: Any,
     ) -> None:
-        result = optimize(model, target or _target_for(providers))
+        provider = _first_usable(providers)
+        settings = Settings(Target(target or _target_for(provider)), in_session=provider == CPU)
+        result = run_passes(load(model), settings)
         self.report = result.report
         disabled = {*(kwargs.get("disabled_optimizers") or ()), *_unsafe_optimizers(self.report)}
         kwargs |= {"disabled_optimizers": disabled, "provider_options": provider_options}
@@ -84,14 +86,17 @@ class Session(ort.InferenceSession):
         return outputs
 
 
-def _target_for(providers: Sequence[Any] | None) -> Target:
-    """Kernels only for the first provider: tensors never travel to another device for a norm."""
+def _first_usable(providers: Sequence[Any] | None) -> str:
     names = [each if isinstance(each, str) else each[0] for each in providers or ()]
     usable = set(ort.get_available_providers()) - {"AzureExecutionProvider"}
-    first = next((name for name in names if name in usable), CPU)
-    if first == CPU or (first == CUDA and has_cuda_kernels()):
+    return next((name for name in names if name in usable), CPU)
+
+
+def _target_for(provider: str) -> Target:
+    """Tensors never travel to another device for the sake of a kernel."""
+    if provider == CPU or (provider == CUDA and has_cuda_kernels()):
         return Target.KERNELS
-    cause = "the CUDA kernels were not built" if first == CUDA else f"{first} has no kernels"
+    cause = "the CUDA kernels were not built" if provider == CUDA else f"{provider} has no kernels"
     warnings.warn(f"normonnx uses standard ops, because {cause}", RuntimeWarning, stacklevel=3)
     return Target.STANDARD
 
