@@ -15,13 +15,14 @@ kernel_files := $(wildcard custom_ops/common/* custom_ops/cuda/*)
 
 # The real library, with the CPU kernels.
 
-with_cuda = -C cmake.define.NORMONNX_CUDA=ON -C cmake.define.CMAKE_CUDA_COMPILER=$(nvcc_path)
+define_for_cmake := --config-settings=cmake.define.
+with_cuda = $(define_for_cmake)NORMONNX_CUDA=ON $(define_for_cmake)CMAKE_CUDA_COMPILER=$(nvcc_path)
 installed_library := normonnx/lib/libnormonnx_ops.so
 strict_library := build/cuda-strict/$(installed_library)
 
 cuda: build/cuda/$(installed_library)
 
-$(strict_library): with_cuda += -C cmake.define.NORMONNX_CUDA_STRICT=ON
+$(strict_library): with_cuda += $(define_for_cmake)NORMONNX_CUDA_STRICT=ON
 
 build/%/$(installed_library): $(shell find custom_ops -type f) | setup
 	$(needs_nvcc)
@@ -95,7 +96,8 @@ test-cuda-emulated: setup
 		LD_PRELOAD="$(preloaded)" $(PYTHON) -m pytest -q --capture=sys $(EMULATED_TESTS)
 
 gpu_library := build/gpu/libgpu.so
-gpu_python := NORMONNX_GPU_LIBRARY=$(gpu_library) PYTHONPATH=.:tests:$$PYTHONPATH $(GPU_PYTHON)
+gpu_environment := NORMONNX_GPU_LIBRARY=$(gpu_library) PYTHONPATH=.:tests:$$PYTHONPATH
+gpu_python := $(gpu_environment) $(GPU_PYTHON)
 
 $(gpu_library): $(kernel_files) $(test_sources)
 	$(needs_nvcc)
@@ -112,8 +114,8 @@ test-gpu: $(gpu_library)
 # Without PyTorch's cache, each tensor is an allocation whose end the sanitizer knows.
 sanitize-gpu: $(gpu_library)
 	for tool in memcheck racecheck synccheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name kns=normonnx env $(gpu_python) -m unittest \
+		$(gpu_environment) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+			--error-exitcode 1 --kernel-name kns=normonnx $(GPU_PYTHON) -m unittest \
 			tests.cuda.gpu_checks.Launchers.test_every_branch || exit; \
 	done
 

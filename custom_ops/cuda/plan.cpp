@@ -19,6 +19,7 @@ constexpr int64_t kMinClusterChunkBytes = 8 * 1024;
 constexpr int kLinePacks = 8;  // The vectors in a cache line.
 constexpr int kMinSegmentThreads = 128;
 constexpr int kUsualSegmentThreads = 256;
+constexpr int kBusyThreads = 512;  // Per multiprocessor: four warps for each scheduler.
 // Each has its place in shared memory, which must leave room for X on every device.
 constexpr int kMaxTileColumns = 256;
 // In a fused tile, each column's thread merges its whole group, one column after another.
@@ -85,10 +86,11 @@ class Planner {
     return p_.loop == Loop::Columns ? chunked_columns(strategy) : chunked_segments(strategy);
   }
 
-  // Eight vectors a thread keep 128 KB in flight on a multiprocessor, and amortize addressing and
-  // reductions. A tensor too small to fill the device that way is done sooner by more threads.
+  // Eight vectors a thread keep 128 KB in flight on a multiprocessor, and amortize the several
+  // hundred instructions of addressing and reductions. A small tensor is done sooner by more
+  // threads, but only until every multiprocessor is busy.
   int64_t wanted_packs_per_thread() const {
-    const int64_t device_threads = int64_t{device_.multiprocessors} * kMaxSegmentThreads;
+    const int64_t device_threads = int64_t{device_.multiprocessors} * kBusyThreads;
     const int64_t share = ceil_div(p_.size() / width_, device_threads);
     return width_ > 1 ? std::clamp<int64_t>(share, 2, 8) : std::clamp<int64_t>(share, 8, 16);
   }
@@ -156,11 +158,11 @@ class Planner {
 
   // For one of `shares` equal shares of X. It outgrows the usual size only where a multiprocessor
   // would otherwise lack threads: because few shares fit its shared memory, or there are few.
+  // Clusters do not pack evenly, so a quarter is kept spare, lest the last start a second wave.
   int threads_for(int64_t packs, int64_t shares) const {
     const int64_t resident = std::min(device_.max_shared_bytes / (packs * pack_bytes_),
-                                      ceil_div(shares, device_.multiprocessors));
-    const int filling =
-        power_of_two(kMaxSegmentThreads / std::max<int64_t>(resident, 1), kMaxSegmentThreads);
+                                      ceil_div(shares + shares / 4, device_.multiprocessors));
+    const int filling = kMaxSegmentThreads / power_of_two(resident, kMaxSegmentThreads);
     const int wanted = power_of_two(ceil_div(packs, wanted_packs_per_thread()),
                                     std::max(filling, kUsualSegmentThreads));
     return std::max(wanted, power_of_two(packs, kLinePacks));

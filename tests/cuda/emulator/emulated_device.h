@@ -18,7 +18,11 @@ namespace normonnx::cuda {
 // So that an ORT without CUDA runs these kernels, through their own binding.
 constexpr const char* kProvider = "CPUExecutionProvider";
 
+#ifdef __aarch64__
+using Float16 = __fp16;  // GCC 12 has no _Float16 in C++ there.
+#else
 using Float16 = _Float16;
+#endif
 
 class BFloat16 {
  public:
