@@ -1,0 +1,52 @@
+"""What is timed, and the target that each workload has on an H100."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kernels.cases import Case
+
+COPY, EAGER, COMPILED = "copy", "eager", "torch.compile"
+
+
+@dataclass(frozen=True)
+class Workload:
+    case: Case
+    #: The least speed-up over each rival.
+    targets: dict[str, float] = field(default_factory=dict)
+
+
+def _rows() -> list[Workload]:
+    return [
+        Workload(Case(norm, (2**26 // length, length)), {COPY: 0.9} if length >= 4096 else {})
+        for norm in ("RMSNorm", "LayerNorm")
+        for length in (768, 4096, 8192, 16384, 65536)
+    ]
+
+
+def _diffusion() -> list[Workload]:
+    shapes = [(2, 320, 64, 64), (2, 640, 32, 32), (2, 1280, 16, 16), (16, 320, 64, 64)]
+    shapes += [(1, 512, 128, 128), (1, 128, 256, 256), (1, 128, 512, 512)]
+    return [
+        Workload(Case("GroupNorm", shape, "Silu", {"num_groups": 32}), {EAGER: 2, COMPILED: 1})
+        for shape in shapes
+    ]
+
+
+WORKLOADS = [
+    *_rows(),
+    Workload(Case("AddRMSNorm", (16384, 4096), wants_sum=True), {COPY: 0.9}),
+    Workload(Case("AddLayerNorm", (16384, 4096), wants_sum=True), {COPY: 0.9}),
+    *_diffusion(),
+    Workload(Case("BatchInstanceNorm", (32, 64, 56, 56)), {EAGER: 3}),
+    Workload(Case("SwitchableNorm", (32, 64, 56, 56)), {EAGER: 3}),
+    Workload(Case("BatchNorm", (32, 64, 56, 56), "Relu")),
+    Workload(Case("BatchStatsNorm", (32, 64, 56, 56))),
+    Workload(Case("MeanOnlyBatchNorm", (32, 64, 56, 56))),
+    Workload(Case("InstanceNorm", (1, 32, 512, 512), "Relu")),
+    Workload(Case("InstanceNorm", (64, 512, 7, 7))),
+    Workload(Case("AdaIN", (1, 128, 12001), "Snake")),
+    Workload(Case("ChannelsLastGroupNorm", (2, 64, 64, 320), "Silu", {"num_groups": 32})),
+    Workload(Case("LayerNorm", (32, 96, 56, 56), attributes={"axes": [1]})),
+    Workload(Case("WeightNorm", (1024, 4608))),
+]
