@@ -15,7 +15,7 @@ endif()
 # head, body and tail of a loop.
 set(math_options -ffp-contract=off -fno-math-errno)
 
-add_library(cpu_schedules OBJECT columns.cpp dispatch.cpp planes.cpp rows.cpp)
+add_library(cpu_schedules OBJECT columns.cpp dispatch.cpp planes.cpp spans.cpp)
 target_compile_options(cpu_schedules PRIVATE ${math_options})
 target_sources(normonnx_ops PRIVATE $<TARGET_OBJECTS:cpu_schedules>)
 
@@ -26,6 +26,9 @@ function(add_instruction_set name)
   # -O3 only clones loops that are already vectorized. GCC 12 warns inside its AVX-512 header.
   target_compile_options(cpu_${name} PRIVATE ${math_options} ${ARGN} $<$<CONFIG:Release>:-O2>
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  # GCC otherwise emits the unrolled vectors one after another, and the activations wait on latency.
+  target_compile_options(cpu_${name} PRIVATE
+    $<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:-fschedule-insns -fsched-pressure>)
   target_sources(normonnx_ops PRIVATE $<TARGET_OBJECTS:cpu_${name}>)
 endfunction()
 

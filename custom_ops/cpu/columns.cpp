@@ -5,8 +5,9 @@ namespace normonnx::cpu {
 namespace {
 
 // A strip of columns is read twice, so it should fit L2.
-constexpr int64_t kStripSize = 1 << 15;
-constexpr int64_t kMinStripWidth = 64;
+constexpr int64_t kStripSize = 49152;
+// Narrower strips defeat the prefetchers.
+constexpr int64_t kMinStripWidth = 256;
 constexpr int64_t kMaxBands = 16;
 
 bool is_layer(const Problem& p) { return p.norm == Norm::Layer || p.norm == Norm::Rms; }
@@ -17,7 +18,7 @@ void measure_strip(const Job& job, const Block& strip, Moments<double>* totals) 
   std::fill_n(totals, strip.length, Moments<double>{});
   for_ranges(0, strip.count, kMaxColumnHeight, [&](int64_t row, int64_t rows) {
     const Block part{strip.start + row * strip.stride, rows, strip.length, strip.stride};
-    job.loops.measure_columns(job.p, job.p.x, part, tile);
+    job.loops.measure_columns(job.p, part, tile);
     for (int64_t j = 0; j < strip.length; ++j) totals[j] = merge(totals[j], tile.moments(j, rows));
   });
 }
@@ -31,15 +32,13 @@ void normalize_strip(const Job& job, int64_t outer, int64_t column, int64_t widt
   const Block strip{outer * p.middle * p.inner + column, p.middle, width, p.inner};
   Tile tile;
   if (p.middle <= kMaxColumnHeight) {
-    job.loops.measure_columns(p, p.x, strip, tile);
+    job.loops.measure_columns(p, strip, tile);
   } else {
     Moments<double> totals[Tile::kCapacity];
     measure_strip(job, strip, totals);
     for (int64_t j = 0; j < width; ++j) tile.set(j, to_float(unit_map(p, totals[j])));
   }
-  const bool is_last = column + width == p.inner;
-  job.loops.write_columns(p, strip, tile, slice_of(p.scale, outer), slice_of(p.bias, outer),
-                          job.hints(is_last ? p.middle * p.inner - column : width));
+  job.loops.write_columns(p, strip, tile, slice_of(p.scale, outer), slice_of(p.bias, outer));
 }
 
 // Layer and Rms: each column stands alone.
@@ -90,7 +89,7 @@ class ChannelsLast {
         const Affine<float>* const own = maps + band / bands_ * p_.inner + column;
         Tile tile;
         for (int64_t j = 0; j < block.length; ++j) tile.set(j, own[j]);
-        job.loops.write_columns(p_, block, tile, {}, {}, job.hints(4 * p_.inner));
+        job.loops.write_columns(p_, block, tile, {}, {});
       });
     });
   }

@@ -9,7 +9,9 @@ namespace normonnx::cpu {
 namespace {
 
 // An output this large would leave the caches before it is read anyway.
-constexpr int64_t kMinBypassSize = 1 << 22;
+constexpr int64_t kMinStreamedBytes = 14 << 20;
+// Each partial vector is an ordinary store, which stalls the streamed ones around it.
+constexpr int64_t kMinStreamedOddRun = 2048;
 
 struct InstructionSet {
   const char* name;
@@ -58,12 +60,18 @@ size_t scratch_bytes(const Problem& problem) {
   return p.loop == Loop::Columns ? columns_scratch_bytes(p) : planes_scratch_bytes(p);
 }
 
+Traffic traffic_of(const Problem& p) {
+  const int64_t bytes = p.size() * (p.dtype == DType::Float32 ? 4 : 2);
+  const int64_t run = p.loop == Loop::Rows ? p.middle : p.inner;
+  const bool can_stream = p.y != source_of(p) && reinterpret_cast<uintptr_t>(p.y) % 16 == 0 &&
+                          (run % 16 == 0 || run >= kMinStreamedOddRun);
+  return bytes >= kMinStreamedBytes && can_stream ? Traffic::Streamed : Traffic::Cached;
+}
+
 void run(const Problem& problem, const Resources& resources) {
   const Problem p = vectorizable(problem);
-  const bool is_output_cached = p.x == p.y || (p.residual && !p.sum);
-  const Job job{p, instruction_set().select_loops(p.dtype, p.activation), resources,
-                p.size() >= kMinBypassSize && !is_output_cached};
-  (p.loop == Loop::Planes ? run_planes : p.loop == Loop::Rows ? run_rows : run_columns)(job);
+  const Job job{p, instruction_set().select_loops(p), resources, traffic_of(p)};
+  (p.loop == Loop::Planes ? run_planes : p.loop == Loop::Rows ? run_spans : run_columns)(job);
 }
 
 }  // namespace

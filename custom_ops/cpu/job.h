@@ -14,10 +14,8 @@
 
 namespace normonnx::cpu {
 
-// In elements. A tile is measured and then written while it is still in L1. A task is a few
-// microseconds of work, which is what handing it to another thread is worth.
-constexpr int64_t kTileSize = 4096;
-constexpr int64_t kTaskSize = 32768;
+// In elements: a few microseconds of work, which is what handing it to another thread is worth.
+constexpr int64_t kTaskSize = 24576;
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -32,14 +30,6 @@ void for_ranges(int64_t begin, int64_t end, int64_t most, Step step) {
   for (int64_t first = begin; first < end; first += most) step(first, std::min(most, end - first));
 }
 
-// What rounding takes from the centre goes into the shift.
-inline Affine<float> to_float(const Affine<double>& map) {
-  const float centre = static_cast<float>(map.centre);
-  const double moved = (centre - map.centre) * map.scale;
-  const double shift = std::isfinite(moved) ? map.shift + moved : map.shift;
-  return {centre, static_cast<float>(map.scale), static_cast<float>(shift)};
-}
-
 inline Affine<double> unit_map(const Problem& p, const Moments<double>& moments) {
   return {moments.mean, normalizer(p, moments), 0};
 }
@@ -48,9 +38,7 @@ struct Job {
   const Problem& p;
   const Loops loops;
   const Resources& resources;
-  const bool bypass_cache;
-
-  WriteHints hints(int64_t ahead) const { return {ahead, bypass_cache}; }
+  const Traffic traffic;
 
   // Calls task(first, count) on ranges of at most `most` that cover [0, total), in parallel.
   template <class Task>
@@ -59,7 +47,8 @@ struct Job {
       const int64_t first = static_cast<int64_t>(index) * most;
       task(first, std::min(most, total - first));
 #ifdef __SSE2__
-      if (bypass_cache) _mm_sfence();  // Streamed stores are not ordered like others.
+      if (traffic == Traffic::Streamed)
+        _mm_sfence();  // Streamed stores are not ordered like others.
 #endif
     };
     const size_t count = ceil_div(total, most);
@@ -72,24 +61,13 @@ struct Job {
       for (size_t index = 0; index < count; ++index) run(index);
     }
   }
-
-  // The moments of contiguous elements, however many.
-  Moments<double> measure(const void* x, int64_t start, int64_t length) const {
-    Tile tile;
-    Moments<double> total{};
-    for_ranges(start, start + length, kMaxRun, [&](int64_t first, int64_t count) {
-      loops.measure_runs(p, x, {first, 1, count, count}, tile);
-      total = merge(total, tile.moments(0, count));
-    });
-    return total;
-  }
 };
 
 size_t planes_scratch_bytes(const Problem& p);
 size_t columns_scratch_bytes(const Problem& p);
 
 void run_planes(const Job& job);
-void run_rows(const Job& job);
+void run_spans(const Job& job);
 void run_columns(const Job& job);
 
 }  // namespace normonnx::cpu

@@ -5,11 +5,12 @@
 #include <cstdint>
 
 #include "common/combine.h"
+#include "cpu/stretch.h"
 
 namespace normonnx::cpu {
 
-// Sums are kept in float32 over at most this many values, and merged in float64 beyond.
-constexpr int64_t kMaxRun = 4096;
+// Sums are kept in float32 over about this many values, and added in float64 beyond.
+constexpr int64_t kMaxFloatSum = 4096;
 constexpr int64_t kMaxColumnHeight = 1024;
 
 // The statistics and maps of neighbouring runs or columns, one entry for each.
@@ -45,32 +46,70 @@ struct Block {
   int64_t stride;
 };
 
-struct WriteHints {
-  int64_t ahead = 0;  // How many elements further on the input is read next, to prefetch it.
-  bool bypass_cache = false;
-};
+// Streamed stores go past the caches, and their input is prefetched. While a tensor fits the
+// caches, both only cost time.
+enum class Traffic { Cached, Streamed };
 
 struct Loops {
-  // One entry per run. Runs are at most kMaxRun long.
+  // Normalizes whole rows, instances or groups.
+  void (*normalize_spans)(const Problem&, Stretch& spans, Traffic);
+
+  // One entry per run.
   void (*measure_runs)(const Problem&, const void* x, const Block&, Tile&);
   // One entry per position in the runs. There are at most kMaxColumnHeight runs.
-  void (*measure_columns)(const Problem&, const void* x, const Block&, Tile&);
+  void (*measure_columns)(const Problem&, const Block&, Tile&);
 
-  // out = X + residual.
-  void (*add_residual)(const Problem&, int64_t start, int64_t length, void* out);
+  // Writes X + residual to source_of(problem).
+  void (*add_residual)(const Problem&, int64_t start, int64_t length);
 
-  // These map x to Y and apply the activation.
+  // These map X to Y and apply the activation.
   // One entry per run, the first of them being of `channel`.
-  void (*write_planes)(const Problem&, const Block&, const Tile&, int64_t channel, WriteHints);
-  // One entry per run, then the parameters of `row` and on, from `column` on.
-  void (*write_rows)(const Problem&, const void* x, const Block&, const Tile&, int64_t row,
-                     int64_t column, WriteHints);
+  void (*write_planes)(const Problem&, const Block&, const Tile&, int64_t channel, Traffic);
+  // A piece of a span that has been measured.
+  void (*write_piece)(const Problem&, int64_t span, int64_t from, int64_t length,
+                      const Moments<double>&, Traffic);
   // One entry per position, then one scale and one bias per run.
-  void (*write_columns)(const Problem&, const Block&, const Tile&, Parameter scale, Parameter bias,
-                        WriteHints);
+  void (*write_columns)(const Problem&, const Block&, const Tile&, Parameter scale, Parameter bias);
 };
 
-using SelectLoops = Loops(DType, Activation);
+// What is normalized. A sum that nobody asked for waits in Y.
+NORMONNX_INLINE const void* source_of(const Problem& p) {
+  return !p.residual ? p.x : p.sum ? p.sum : p.y;
+}
+
+// A span is the contiguous elements that share statistics.
+NORMONNX_INLINE int64_t span_length(const Problem& p) {
+  return p.loop == Loop::Rows ? p.middle : p.group_size * p.inner;
+}
+
+// A row that does not fit L1 beside its parameters is walked in pieces, along with a few others.
+// Each piece of the parameters is then fetched once for all of them.
+constexpr int64_t kWideRowBatch = 4, kWideRowPiece = 1024;
+
+NORMONNX_INLINE bool has_wide_rows(const Problem& p) {
+  return p.loop == Loop::Rows && p.middle > 2048 && p.middle <= 8192 && p.middle % 16 == 0;
+}
+
+constexpr int64_t kMaxBatch = 64;
+
+// Neighbouring spans that are measured together: one horizontal sum, root and division serve them
+// all. More than a few kilobytes would leave L1 before they are written.
+NORMONNX_INLINE int64_t spans_per_batch(const Problem& p) {
+  if (has_wide_rows(p)) return kWideRowBatch;
+  int64_t batch = kMaxBatch;
+  while (batch > 1 && batch * span_length(p) > 3072) batch /= 2;
+  return batch;
+}
+
+// What rounding takes from the centre goes into the shift.
+NORMONNX_INLINE Affine<float> to_float(const Affine<double>& map) {
+  const float centre = static_cast<float>(map.centre);
+  const double moved = (centre - map.centre) * map.scale;
+  const double shift = std::isfinite(moved) ? map.shift + moved : map.shift;
+  return {centre, static_cast<float>(map.scale), static_cast<float>(shift)};
+}
+
+using SelectLoops = Loops(const Problem&);
 SelectLoops baseline_loops, avx2_loops, avx512_loops;
 
 }  // namespace normonnx::cpu

@@ -1,5 +1,5 @@
 // Norms of (N, C, S) that end in one map per plane. They differ in where the statistics come from.
-#include "cpu/spans.h"
+#include "cpu/job.h"
 
 namespace normonnx::cpu {
 namespace {
@@ -9,7 +9,7 @@ constexpr int64_t kSwitchableBatchSize = 1 << 20;
 
 // Writes `count` whole planes from plane `first` on. Asks map_of(n, c) for each, in order.
 template <class MapOf>
-void write_planes(const Job& job, int64_t first, int64_t count, int64_t ahead, MapOf map_of) {
+void write_planes(const Job& job, int64_t first, int64_t count, MapOf map_of) {
   const Problem& p = job.p;
   int64_t n = first / p.middle, c = first % p.middle;
   Tile tile;
@@ -20,25 +20,25 @@ void write_planes(const Job& job, int64_t first, int64_t count, int64_t ahead, M
       if (++c == p.middle) c = 0, ++n;
     }
     job.loops.write_planes(p, {plane * p.inner, planes, p.inner, p.inner}, tile, first_channel,
-                           job.hints(ahead));
+                           job.traffic);
   });
 }
 
 // Writes any elements, which may begin and end inside a plane.
 template <class MapOf>
-void write_elements(const Job& job, int64_t start, int64_t length, int64_t ahead, MapOf map_of) {
+void write_elements(const Job& job, int64_t start, int64_t length, MapOf map_of) {
   const Problem& p = job.p;
   for (const int64_t end = start + length; start < end;) {
     const int64_t plane = start / p.inner, whole = (end - start) / p.inner;
     if (whole && start % p.inner == 0) {
-      write_planes(job, plane, whole, ahead, map_of);
+      write_planes(job, plane, whole, map_of);
       start += whole * p.inner;
       continue;
     }
     const int64_t part = std::min(end, (plane + 1) * p.inner) - start, c = plane % p.middle;
     Tile tile;
     tile.set(0, map_of(plane / p.middle, c));
-    job.loops.write_planes(p, {start, 1, part, part}, tile, c, job.hints(ahead));
+    job.loops.write_planes(p, {start, 1, part, part}, tile, c, job.traffic);
     start += part;
   }
 }
@@ -47,10 +47,6 @@ void write_elements(const Job& job, int64_t start, int64_t length, int64_t ahead
 template <class Found>
 void measure_planes(const Job& job, int64_t first, int64_t count, Found found) {
   const Problem& p = job.p;
-  if (p.inner > kMaxRun) {
-    for (int64_t i = 0; i < count; ++i) found(i, job.measure(p.x, (first + i) * p.inner, p.inner));
-    return;
-  }
   Tile tile;
   for_ranges(0, count, Tile::kCapacity, [&](int64_t done, int64_t planes) {
     job.loops.measure_runs(p, p.x, {(first + done) * p.inner, planes, p.inner, p.inner}, tile);
@@ -58,49 +54,9 @@ void measure_planes(const Job& job, int64_t first, int64_t count, Found found) {
   });
 }
 
-// Group and BatchInstance, as spans for SpanSchedule.
-struct Groups {
-  const Job& job;
-  const Problem& p = job.p;
-  const int64_t length = p.group_size * p.inner;
-
-  const void* prepare(int64_t, int64_t) const { return p.x; }
-
-  // A group's map is made once, and its channels only apply their parameters.
-  Affine<float> with_channel(const Affine<float>& unit, int64_t n, int64_t c) const {
-    return with_parameters(unit, p.scale.at(n, c), p.bias.at(n, c));
-  }
-
-  void write_short(int64_t first, int64_t count, const Tile& tile) const {
-    const auto write = [&](auto map_of) {
-      write_planes(job, first * p.group_size, count * p.group_size, count * length, map_of);
-    };
-    if (p.norm != Norm::Group) {
-      write([&, i = 0](int64_t n, int64_t c) mutable {
-        return to_float(channel_affine(p, n, c, tile.moments(i++, length)));
-      });
-      return;
-    }
-    write([&, group = -1, left = int64_t{0}](int64_t n, int64_t c) mutable {
-      if (left == 0) left = p.group_size, ++group;
-      --left;
-      return with_channel(tile.map(group), n, c);
-    });
-  }
-
-  void write_long(int64_t group, const Moments<double>& moments, int64_t from,
-                  int64_t count) const {
-    const Affine<float> unit = to_float(unit_map(p, moments));
-    write_elements(job, group * length + from, count, length, [&](int64_t n, int64_t c) {
-      return p.norm == Norm::Group ? with_channel(unit, n, c)
-                                   : to_float(channel_affine(p, n, c, moments));
-    });
-  }
-};
-
 void run_stored_statistics(const Job& job) {
   job.parallel(job.p.size(), kTaskSize, [&](int64_t start, int64_t length) {
-    write_elements(job, start, length, kTileSize,
+    write_elements(job, start, length,
                    [&](int64_t n, int64_t c) { return channel_affine<float>(job.p, n, c, {}); });
   });
 }
@@ -108,7 +64,7 @@ void run_stored_statistics(const Job& job) {
 // BatchStats and Weight: a task takes a few channels of every sample.
 void run_across_samples(const Job& job) {
   const Problem& p = job.p;
-  const int64_t contiguous = how_many(kTileSize / 4, p.inner);
+  const int64_t contiguous = how_many(1024, p.inner);
   const int64_t per_task =
       std::min(Tile::kCapacity, std::max(contiguous, kTaskSize / (p.outer * p.inner)));
   job.parallel(p.middle, per_task, [&](int64_t first, int64_t count) {
@@ -125,7 +81,7 @@ void run_across_samples(const Job& job) {
     }
     for (int64_t n = 0; n < p.outer; ++n) {
       const Block planes{(n * p.middle + first) * p.inner, count, p.inner, p.inner};
-      job.loops.write_planes(p, planes, tile, first, job.hints(count * p.inner));
+      job.loops.write_planes(p, planes, tile, first, job.traffic);
     }
   });
 }
@@ -155,7 +111,7 @@ void run_switchable(const Job& job) {
       layers[n] = layer;
     }
     job.parallel(samples * p.middle, per_task, [&](int64_t first, int64_t count) {
-      write_planes(job, base + first, count, kTileSize, [&](int64_t n, int64_t c) {
+      write_planes(job, base + first, count, [&](int64_t n, int64_t c) {
         return to_float(
             channel_affine(p, n, c, planes[n * p.middle + c - base], layers[n - sample]));
       });
@@ -181,8 +137,7 @@ void run_planes(const Job& job) {
     case Norm::Switchable:
       return run_switchable(job);
     default:
-      const Groups groups{job};
-      return SpanSchedule(job, groups.length, groups).run();
+      return run_spans(job);
   }
 }
 

@@ -1,5 +1,4 @@
-// The activations. They share one short exp2, which spends nothing on the last bit or on subnormal
-// results.
+// The activations. They spend nothing on the last bit or on subnormal results.
 #pragma once
 
 #include <cmath>
@@ -13,22 +12,33 @@ namespace {
 constexpr double kPi = 3.14159265358979323846;
 constexpr double kLog2E = 1.44269504088896340736;
 
-// Relative error 2e-7. Overflows to infinity and underflows to 0.
+// 2^n, from a float whose lowest bits hold n + 127. That is 0 for -127 and infinity for 128.
+NORMONNX_INLINE Vec power_of_two(Vec rounded) {
+  return xsimd::bitwise_cast<float>(xsimd::bitwise_cast<uint32_t>(rounded) << 23);
+}
+
+constexpr float kRounder = 0x1.8p23f + 127;
+
+// For t up to 0, with a relative error of 2e-7.
 NORMONNX_INLINE Vec exp2(Vec t) {
-  const auto of_fraction = [](Vec f) NORMONNX_LAMBDA {
-    return polynomial(f, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f,
-                      0.0013264739f);
-  };
-#ifdef __AVX512F__
-  const Vec whole = xsimd::nearbyint(t);
-  return _mm512_scalef_ps(of_fraction(t - whole), whole);  // Right for infinite t too.
-#else
-  constexpr float rounder = 0x1.8p23f + 127;  // Leaves the biased exponent in the lowest bits.
-  t = xsimd::min(xsimd::max(t, Vec(-127)), Vec(128));
-  const Vec rounded = t + rounder;
-  const Vec power = xsimd::bitwise_cast<float>(xsimd::bitwise_cast<uint32_t>(rounded) << 23);
-  return of_fraction(t - (rounded - rounder)) * power;
-#endif
+  t = xsimd::max(t, Vec(-127));
+  const Vec rounded = t + kRounder;
+  return power_of_two(rounded) * polynomial(t - (rounded - kRounder), 1.f, 0.693147004f,
+                                            0.240222424f, 0.0555073358f, 0.00967151672f,
+                                            0.0013264739f);
+}
+
+// y / (1 + exp(-u)). Here exp(-u) is 2^n (even + odd) / (even - odd), to 4e-7, and its division
+// merges with the other. The exponent is counted in eighths, so that y (even - odd) cannot
+// overflow.
+NORMONNX_INLINE Vec times_sigmoid(Vec y, Vec u) {
+  const Vec rate = float(-kLog2E / 8), rounder = kRounder / 8, slope = 8.67783655f / 8;
+  u = xsimd::min(xsimd::max(u, Vec(-88.7f)), Vec(88));
+  const Vec rounded = xsimd::fma(u, rate, rounder);
+  const Vec fraction = xsimd::fms(u, rate, rounded - rounder);
+  const Vec even = xsimd::fma(fraction, fraction, Vec(25.0391f / 64));
+  const Vec above = xsimd::fma(fraction, slope, even), below = xsimd::fnma(fraction, slope, even);
+  return y * below / xsimd::fma(above, power_of_two(rounded), below);
 }
 
 // Each activation is made once per run, from the problem and the run's channel.
@@ -44,10 +54,10 @@ struct Activate {
     } else if constexpr (kActivation == Activation::LeakyRelu) {
       return xsimd::select(y < 0.f, y * alpha, y);
     } else if constexpr (kActivation == Activation::Silu) {
-      return y / (1.f + exp2(y * float(-kLog2E)));
+      return times_sigmoid(y, y);
     } else if constexpr (kActivation == Activation::GeluTanh) {
-      constexpr double factor = -2 * kLog2E * 0.797884560802865356;  // (1 + tanh u) / 2 = σ(2u)
-      return y / (1.f + exp2(y * polynomial(y * y, float(factor), float(factor * 0.044715))));
+      constexpr double factor = 2 * 0.797884560802865356;  // (1 + tanh u) / 2 = σ(2u)
+      return times_sigmoid(y, y * polynomial(y * y, float(factor), float(factor * 0.044715)));
     } else if constexpr (kActivation == Activation::Gelu) {
       const Vec tail = exp2(log2_normal_tail(xsimd::abs(y)));
       return y * xsimd::select(y < 0.f, tail, 1.f - tail);

@@ -1,56 +1,66 @@
 // Compiled once per instruction set, with NORMONNX_LOOPS naming the function that it defines.
 #include "cpu/loops.h"
 
-#include "cpu/simd/measure.h"
-#include "cpu/simd/write.h"
+#include "cpu/simd/columns.h"
+#include "cpu/simd/pipeline.h"
 
 namespace normonnx::cpu {
 namespace {
 
-template <class T>
-using Measure = void(const Problem&, const T*, Block, Tile&);
-
-template <class T, Measure<T> kCentred, Measure<T> kUncentred>
-void measure(const Problem& p, const void* x, const Block& block, Tile& tile) {
-  (p.is_centred() ? kCentred : kUncentred)(p, static_cast<const T*>(x) + block.start, block, tile);
+template <bool kCentred, class T, RunPass<T>* kPass>
+void use_pass(Loops& loops) {
+  loops.normalize_spans = [](const Problem& p, Stretch& spans, Traffic traffic) {
+    Pipeline<kCentred, T>(p, kPass, traffic).normalize(spans);
+  };
+  loops.write_piece = [](const Problem& p, int64_t span, int64_t from, int64_t length,
+                         const Moments<double>& moments, Traffic traffic) {
+    Pipeline<kCentred, T>(p, kPass, traffic).write_piece(span, from, length, moments);
+  };
 }
 
-template <class T, Activation kActivation>
-Loops loops_for() {
+template <class T, Activation kActivation, bool kCentred>
+Loops loops_for(Loop loop) {
   Loops loops{};
-  loops.measure_runs = measure<T, measure_runs<true, T>, measure_runs<false, T>>;
-  loops.measure_columns = measure<T, measure_columns<true, T>, measure_columns<false, T>>;
-  loops.add_residual = add_residual<T>;
+  loops.measure_runs = measure_runs<kCentred, T>;
   loops.write_planes = write_planes<T, kActivation>;
+  use_pass<true, T, pass_over_groups<T, kActivation>>(loops);
   if constexpr (kActivation != Activation::Snake) {
-    loops.write_rows = write_rows<T, kActivation>;
+    if (loop == Loop::Rows) use_pass<kCentred, T, pass_over_rows<kCentred, T, kActivation>>(loops);
+    loops.add_residual = add_residual<T>;
+    loops.measure_columns = measure_columns<kCentred, T>;
     loops.write_columns = write_columns<T, kActivation>;
   }
   return loops;
 }
 
+template <class T, Activation kActivation>
+Loops loops_for(const Problem& p) {
+  return p.is_centred() ? loops_for<T, kActivation, true>(p.loop)
+                        : loops_for<T, kActivation, false>(p.loop);
+}
+
 template <class T>
-Loops loops_for(Activation activation) {
+Loops loops_for(const Problem& p) {
   // clang-format off
-  switch (activation) {
-    case Activation::Relu: return loops_for<T, Activation::Relu>();
-    case Activation::LeakyRelu: return loops_for<T, Activation::LeakyRelu>();
-    case Activation::Silu: return loops_for<T, Activation::Silu>();
-    case Activation::Gelu: return loops_for<T, Activation::Gelu>();
-    case Activation::GeluTanh: return loops_for<T, Activation::GeluTanh>();
-    case Activation::Snake: return loops_for<T, Activation::Snake>();
+  switch (p.activation) {
+    case Activation::Relu: return loops_for<T, Activation::Relu>(p);
+    case Activation::LeakyRelu: return loops_for<T, Activation::LeakyRelu>(p);
+    case Activation::Silu: return loops_for<T, Activation::Silu>(p);
+    case Activation::Gelu: return loops_for<T, Activation::Gelu>(p);
+    case Activation::GeluTanh: return loops_for<T, Activation::GeluTanh>(p);
+    case Activation::Snake: return loops_for<T, Activation::Snake>(p);
     case Activation::None: break;
   }
   // clang-format on
-  return loops_for<T, Activation::None>();
+  return loops_for<T, Activation::None>(p);
 }
 
 }  // namespace
 
-Loops NORMONNX_LOOPS(DType dtype, Activation activation) {
-  if (dtype == DType::Float16) return loops_for<Float16>(activation);
-  if (dtype == DType::BFloat16) return loops_for<BFloat16>(activation);
-  return loops_for<float>(activation);
+Loops NORMONNX_LOOPS(const Problem& p) {
+  if (p.dtype == DType::Float16) return loops_for<Float16>(p);
+  if (p.dtype == DType::BFloat16) return loops_for<BFloat16>(p);
+  return loops_for<float>(p);
 }
 
 }  // namespace normonnx::cpu

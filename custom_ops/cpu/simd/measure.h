@@ -1,9 +1,9 @@
-// Statistics in one pass, as sums about a pivot: the mean of the first few values. Where the pivot
+// Statistics in one pass, as sums about a pivot: the mean of a few of the values. Where the pivot
 // turns out to be far from the mean, the sums are taken again about the mean that they gave.
 #pragma once
 
-#include "cpu/loops.h"
 #include "cpu/simd/memory.h"
+#include "cpu/simd/walk.h"
 
 namespace normonnx::cpu {
 namespace {
@@ -11,30 +11,26 @@ namespace {
 // Cancellation multiplies the rounding error of the variance by 1 + offset² / variance.
 constexpr float kMaxOffsetSquaredPerVariance = 2;
 
-// Fills kLanes entries from their sums. Returns whether those are accurate, and otherwise leaves a
-// better pivot in `centre`.
+// Fills kLanes entries from their sums. Returns one bit for each entry that is not accurate.
 template <bool kCentred>
-NORMONNX_INLINE bool settle(const Problem& p, Tile& tile, int64_t at, float count, Vec sum,
-                            Vec squares, bool may_retry) {
+NORMONNX_INLINE uint64_t settle(const Problem& p, Tile& tile, int64_t at, float count, Vec sum,
+                                Vec squares) {
   Vec offset = 0, m2 = squares;
+  uint64_t inaccurate = 0;
   if constexpr (kCentred) {
     offset = sum * (1 / count);
     const Vec excess = offset * sum;
     m2 = squares - excess;
-    if (may_retry && xsimd::any(excess > m2 * kMaxOffsetSquaredPerVariance)) {
-      store(tile.centre + at, load(tile.centre + at) + offset);
-      return false;
-    }
+    const auto is_far = excess > m2 * kMaxOffsetSquaredPerVariance;
+    if (xsimd::any(is_far)) inaccurate = is_far.mask();
     m2 = xsimd::max(m2, Vec(0));
-  } else {
-    store(tile.centre + at, Vec(0));
   }
   const Vec scale = normalizer<Vec>(p, {count, offset, m2});
   store(tile.offset + at, offset);
   store(tile.m2 + at, m2);
   store(tile.scale + at, scale);
   store(tile.shift + at, -offset * scale);
-  return true;
+  return inaccurate;
 }
 
 template <bool kCentred>
@@ -42,7 +38,7 @@ struct Sums {
   Vec sum = 0, squares = 0;
 
   template <class T, class Lanes>
-  NORMONNX_INLINE void add(const T* x, Vec pivot, const Lanes& lanes) {
+  NORMONNX_INLINE void add(const T* x, Vec pivot, Lanes lanes) {
     Vec v = load(x, lanes);
     if constexpr (kCentred) {
       v = keep(v - pivot, lanes);
@@ -51,96 +47,151 @@ struct Sums {
     squares = xsimd::fma(v, v, squares);
   }
 
-  NORMONNX_INLINE Sums operator+(const Sums& other) const {
-    return {sum + other.sum, squares + other.squares};
+  // Adds kCount vectors up among themselves first, so that they do not wait for the running sums.
+  template <int64_t kCount, class T, class Lanes>
+  NORMONNX_INLINE void add_several(const T* x, int64_t stride, Vec pivot, Lanes lanes) {
+    Sums own;
+    own.sum = kCentred ? keep(load(x, lanes) - pivot, lanes) : load(x, lanes);
+    own.squares = own.sum * own.sum;
+    NORMONNX_UNROLLED for (int64_t i = 1; i < kCount; ++i) own.add(x + i * stride, pivot, lanes);
+    if constexpr (kCentred) sum += own.sum;
+    squares += own.squares;
+  }
+};
+
+// The side of a walk that measures.
+template <bool kCentred, class T>
+struct Meter {
+  const T* x;
+  Vec pivot;
+  Sums<kCentred>& sums;
+
+  NORMONNX_INLINE void step(int64_t at) const {
+    sums.template add_several<kUnroll>(x + at, kLanes, pivot, Whole{});
+  }
+
+  template <class Lanes>
+  NORMONNX_INLINE void vector(int64_t at, Lanes lanes) const {
+    sums.add(x + at, pivot, lanes);
+  }
+};
+
+// The sums of a long span, whose pieces are added in float64.
+struct LongSums {
+  double sum = 0, squares = 0;
+
+  NORMONNX_INLINE void add(Vec more_sum, Vec more_squares) {
+    sum += xsimd::reduce_add(more_sum);
+    squares += xsimd::reduce_add(more_squares);
+  }
+
+  NORMONNX_INLINE void spread(Vec& sum_lanes, Vec& square_lanes) const {
+    sum_lanes = static_cast<float>(sum / kLanes);
+    square_lanes = static_cast<float>(squares / kLanes);
+  }
+};
+
+// Runs that are measured together, and whose entries in the tile begin at `at`. Each has a vector
+// of partial sums, and kLanes of them share every later operation.
+template <bool kCentred, class T>
+struct Runs {
+  const T* x;
+  int64_t count, length, stride, at;
+
+  NORMONNX_INLINE void choose_pivots(const Problem& p, Tile& tile) const {
+    if constexpr (!kCentred) {
+      for (int64_t i = 0; i < count; i += kLanes) store(tile.centre + at + i, Vec(0));
+    } else if (length < kLanes) {
+      average(tile, length, [&](const T* run) NORMONNX_LAMBDA { return load(run, Part{length}); });
+    } else if (length < 16 * kLanes) {
+      const int64_t first = (length - kLanes) / 4, second = length - kLanes - first;
+      average(tile, 2 * kLanes, [&](const T* run) NORMONNX_LAMBDA {
+        return load(run + first, Whole{}) + load(run + second, Whole{});
+      });
+    } else {
+      // Neighbours in a plane are alike. A quarter of its length would sample just one column.
+      const int64_t gap = p.loop == Loop::Rows ? kLanes : (length * 37 / 128) & -kLanes;
+      average(tile, 4 * kLanes, [&](const T* run) NORMONNX_LAMBDA {
+        return (load(run, Whole{}) + load(run + gap, Whole{})) +
+               (load(run + 2 * gap, Whole{}) + load(run + 3 * gap, Whole{}));
+      });
+    }
+  }
+
+  NORMONNX_INLINE void measure(int64_t i, const Tile& tile, Vec* sums, Vec* squares) const {
+    LongSums total;
+    for (int64_t from = 0; from < length; from += kMaxFloatSum) {
+      Sums<kCentred> piece;
+      walk(Extent(std::min(kMaxFloatSum, length - from)),
+           Meter<kCentred, T>{x + i * stride + from, tile.centre[at + i], piece});
+      sums[i] = piece.sum;
+      squares[i] = piece.squares;
+      if (length <= kMaxFloatSum) return;
+      total.add(piece.sum, piece.squares);
+    }
+    total.spread(sums[i], squares[i]);
+  }
+
+  // Fills the entries. Those of the runs whose pivot was poor are measured again first.
+  NORMONNX_INLINE void conclude(const Problem& p, Tile& tile, Vec* sums, Vec* squares) const {
+    static_assert(kMaxBatch <= 64, "each run has a bit");
+    const uint64_t inaccurate = fill(p, tile, sums, squares);
+    if (__builtin_expect(inaccurate != 0, 0)) Runs(*this).retry(inaccurate, p, tile, sums, squares);
+  }
+
+ private:
+  // Calls visit(first, count) on each kLanes runs. All but the last call have a constant count.
+  template <class Visit>
+  NORMONNX_INLINE void by_lanes(Visit visit) const {
+    int64_t first = 0;
+    for (; first + kLanes <= count; first += kLanes) visit(first, kLanes);
+    if (first < count) visit(first, count - first);
+  }
+
+  template <class Sample>
+  NORMONNX_INLINE void average(Tile& tile, float size, Sample sample) const {
+    by_lanes([&](int64_t first, int64_t lanes) NORMONNX_LAMBDA {
+      const Vec sum =
+          sum_each(first, lanes, [&](int64_t i) NORMONNX_LAMBDA { return sample(x + i * stride); });
+      store(tile.centre + at + first, sum * (1 / size));
+    });
+  }
+
+  NORMONNX_INLINE uint64_t fill(const Problem& p, Tile& tile, Vec* sums, Vec* squares) const {
+    uint64_t inaccurate = 0;
+    by_lanes([&](int64_t first, int64_t lanes) NORMONNX_LAMBDA {
+      const auto total = [&](Vec* parts) NORMONNX_LAMBDA {
+        return sum_each(first, lanes, [&](int64_t i) NORMONNX_LAMBDA { return parts[i]; });
+      };
+      inaccurate |= settle<kCentred>(p, tile, at + first, length, kCentred ? total(sums) : Vec(0),
+                                     total(squares))
+                    << first;
+    });
+    return inaccurate;
+  }
+
+  NORMONNX_APART void retry(uint64_t inaccurate, const Problem& p, Tile& tile, Vec* sums,
+                            Vec* squares) const {
+    for (int64_t i = 0; i < count; ++i) {
+      if (!(inaccurate >> i & 1)) continue;
+      tile.centre[at + i] += tile.offset[at + i];
+      measure(i, tile, sums, squares);
+    }
+    fill(p, tile, sums, squares);
   }
 };
 
 template <bool kCentred, class T>
-NORMONNX_INLINE Sums<kCentred> sum_run(const T* x, const Extent& extent, Vec pivot) {
-  Sums<kCentred> a;
-  int64_t i = 0;
-  if (extent.whole >= 8 * kLanes) {
-    Sums<kCentred> b, c, d;  // Four chains hide the latency of an addition.
-    for (; i + 4 * kLanes <= extent.whole; i += 4 * kLanes) {
-      a.add(x + i, pivot, Whole{});
-      b.add(x + i + kLanes, pivot, Whole{});
-      c.add(x + i + 2 * kLanes, pivot, Whole{});
-      d.add(x + i + 3 * kLanes, pivot, Whole{});
-    }
-    a = (a + b) + (c + d);
-  }
-  extent.each([&](int64_t at, const auto& lanes) NORMONNX_LAMBDA { a.add(x + at, pivot, lanes); },
-              i);
-  return a;
-}
-
-// kLanes runs share each horizontal sum, square root and division.
-template <bool kCentred, class T>
-void measure_runs(const Problem& p, const T* x, const Block block, Tile& tile) {
-  const Extent extent(block.length);
-  const auto lanes_from = [&](int64_t first) { return std::min(kLanes, block.count - first); };
-  Vec sums[kLanes], squares[kLanes];
-  if constexpr (kCentred) {
-    const Part head(std::min(kLanes, block.length));
-    for (int64_t first = 0; first < block.count; first += kLanes) {
-      const int64_t count = lanes_from(first);
-      for (int64_t i = 0; i < count; ++i) sums[i] = load(x + (first + i) * block.stride, head);
-      store(tile.centre + first, sum_each(sums, count) * (1.f / head.count));
-    }
-  }
-  for (int64_t first = 0; first < block.count; first += kLanes) {
-    const int64_t count = lanes_from(first);
-    for (bool may_retry = true;; may_retry = false) {
-      for (int64_t i = 0; i < count; ++i) {
-        const Vec pivot = kCentred ? tile.centre[first + i] : 0;
-        const auto run = sum_run<kCentred>(x + (first + i) * block.stride, extent, pivot);
-        sums[i] = run.sum;
-        squares[i] = run.squares;
-      }
-      const Vec sum = kCentred ? sum_each(sums, count) : Vec(0);
-      if (settle<kCentred>(p, tile, first, block.length, sum, sum_each(squares, count), may_retry))
-        break;
-    }
-  }
-}
-
-// Reads a few rows side by side, so that memory is walked along the rows.
-template <bool kCentred, class T>
-void measure_columns(const Problem& p, const T* x, const Block block, Tile& tile) {
-  constexpr int64_t kBand = 8;
-  const Extent extent(block.length);
-  const int64_t head = std::min(2 * kBand, block.count);
-  extent.each([&](int64_t j, const auto& lanes) NORMONNX_LAMBDA {
-    Vec sum = 0;
-    for (int64_t i = 0; kCentred && i < head; ++i) sum += load(x + i * block.stride + j, lanes);
-    store(tile.centre + j, sum * (1.f / head));
-  });
-
-  Sums<kCentred> totals[Tile::kCapacity / kLanes];
-  const auto add_band = [&](const T* top, int64_t rows, int64_t j, const auto& lanes)
-                            NORMONNX_LAMBDA {
-                              const Vec pivot = load(tile.centre + j);
-                              Sums<kCentred> band;
-#pragma GCC unroll 8
-                              for (int64_t i = 0; i < rows; ++i)
-                                band.add(top + i * block.stride + j, pivot, lanes);
-                              return band;
-                            };
-  for (bool may_retry = true;; may_retry = false) {
-    for (int64_t first = 0; first < block.count; first += kBand) {
-      const int64_t rows = std::min(kBand, block.count - first);
-      extent.each([&](int64_t j, const auto& lanes) NORMONNX_LAMBDA {
-        const auto band = add_band(x + first * block.stride, rows, j, lanes);
-        totals[j / kLanes] = first ? totals[j / kLanes] + band : band;
-      });
-    }
-    bool is_accurate = true;
-    for (int64_t j = 0; j < block.length; j += kLanes) {
-      const auto& [sum, squares] = totals[j / kLanes];
-      is_accurate &= settle<kCentred>(p, tile, j, block.count, sum, squares, may_retry);
-    }
-    if (is_accurate) return;
+void measure_runs(const Problem& p, const void* source, const Block& block, Tile& tile) {
+  Vec sums[kMaxBatch], squares[kMaxBatch];
+  const int64_t batch = block.length <= 128 ? kMaxBatch : kLanes;
+  for (int64_t first = 0; first < block.count; first += batch) {
+    const Runs<kCentred, T> runs{static_cast<const T*>(source) + block.start + first * block.stride,
+                                 std::min(batch, block.count - first), block.length, block.stride,
+                                 first};
+    runs.choose_pivots(p, tile);
+    for (int64_t i = 0; i < runs.count; ++i) runs.measure(i, tile, sums, squares);
+    runs.conclude(p, tile, sums, squares);
   }
 }
 

@@ -63,50 +63,80 @@ NORMONNX_INLINE Halves to_float16(Vec v) {
 }
 #endif
 
+// A whole vector that is written past the caches, so that its line is not read first. It goes in
+// pieces of 16 bytes, which is all the alignment that NumPy's buffers have.
+struct Streamed : Whole {};
+
+template <class Register>
+NORMONNX_INLINE void stream(void* p, Register value) {
+#ifdef __SSE2__
+  if constexpr (sizeof value == 8) {
+    _mm_stream_si64(static_cast<long long*>(p), value);
+  } else {
+    __m128i pieces[sizeof value / 16];
+    std::memcpy(pieces, &value, sizeof value);
+    NORMONNX_UNROLLED for (size_t i = 0; i < sizeof value / 16; ++i) {
+      _mm_stream_si128(static_cast<__m128i*>(p) + i, pieces[i]);
+    }
+  }
+#else
+  std::memcpy(p, &value, sizeof value);
+#endif
+}
+
+NORMONNX_INLINE void store(float* p, Vec v, Streamed) { stream(p, v.data); }
+NORMONNX_INLINE void store_halves(void* p, Halves h, Streamed) { stream(p, h); }
+
 // Lanes outside a Part are loaded as 0.
 #if defined(__AVX512F__)
-NORMONNX_INLINE Vec load(const float* p, const Part& part) {
-  return _mm512_maskz_loadu_ps(part.mask, p);
+NORMONNX_INLINE Vec load(const float* p, Part part) {
+  return _mm512_maskz_loadu_ps(part.mask(), p);
 }
-NORMONNX_INLINE void store(float* p, Vec v, const Part& part) {
-  _mm512_mask_storeu_ps(p, part.mask, v);
+NORMONNX_INLINE void store(float* p, Vec v, Part part) { _mm512_mask_storeu_ps(p, part.mask(), v); }
+NORMONNX_INLINE Halves load_halves(const void* p, Part part) {
+  return _mm256_maskz_loadu_epi16(part.mask(), p);
 }
-NORMONNX_INLINE Halves load_halves(const void* p, const Part& part) {
-  return _mm256_maskz_loadu_epi16(part.mask, p);
-}
-NORMONNX_INLINE void store_halves(void* p, Halves h, const Part& part) {
-  _mm256_mask_storeu_epi16(p, part.mask, h);
+NORMONNX_INLINE void store_halves(void* p, Halves h, Part part) {
+  _mm256_mask_storeu_epi16(p, part.mask(), h);
 }
 #else
 // A call of memcpy with a variable size would spill every register of the loop around it.
 template <size_t kElementBytes>
-NORMONNX_INLINE void copy_part(void* to, const void* from, const Part& part) {
+NORMONNX_INLINE void copy_part(void* to, const void* from, Part part) {
   size_t done = 0;
 #pragma GCC unroll 4
-  for (int64_t lanes = kLanes; lanes; lanes /= 2) {
+  for (int64_t lanes = kLanes / 2; lanes; lanes /= 2) {
     if (!(part.count & lanes)) continue;
     std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done,
                 lanes * kElementBytes);
     done += lanes * kElementBytes;
   }
 }
-NORMONNX_INLINE Vec load(const float* p, const Part& part) {
+NORMONNX_INLINE Vec load(const float* p, Part part) {
 #ifdef __AVX2__
-  return _mm256_maskload_ps(p, _mm256_castps_si256(part.mask));
+  return _mm256_maskload_ps(p, part.mask());
 #else
-  return {p[0], part.count > 1 ? p[1] : 0.f, part.count > 2 ? p[2] : 0.f,
-          part.count > 3 ? p[3] : 0.f};
+  return {p[0], part.count > 1 ? p[1] : 0.f, part.count > 2 ? p[2] : 0.f, 0.f};
 #endif
 }
-NORMONNX_INLINE void store(float* p, Vec v, const Part& part) { copy_part<4>(p, &v, part); }
-NORMONNX_INLINE Halves load_halves(const void* p, const Part& part) {
+NORMONNX_INLINE void store(float* p, Vec v, Part part) {
+#ifdef __AVX2__
+  // AMD's masked store takes longer than these branches.
+  __m128 rest = _mm256_castps256_ps128(v);
+  if (part.count & 4) _mm_storeu_ps(p, rest), rest = _mm256_extractf128_ps(v, 1), p += 4;
+  if (part.count & 2)
+    _mm_storeu_si64(p, _mm_castps_si128(rest)), rest = _mm_movehl_ps(rest, rest), p += 2;
+  if (part.count & 1) _mm_store_ss(p, rest);
+#else
+  copy_part<4>(p, &v, part);
+#endif
+}
+NORMONNX_INLINE Halves load_halves(const void* p, Part part) {
   Halves h{};
   copy_part<2>(&h, p, part);
   return h;
 }
-NORMONNX_INLINE void store_halves(void* p, Halves h, const Part& part) {
-  copy_part<2>(p, &h, part);
-}
+NORMONNX_INLINE void store_halves(void* p, Halves h, Part part) { copy_part<2>(p, &h, part); }
 #endif
 
 NORMONNX_INLINE Vec load(const float* p, Whole = {}) { return Vec::load_unaligned(p); }
@@ -119,42 +149,27 @@ NORMONNX_INLINE Halves load_halves(const void* p, Whole) {
 NORMONNX_INLINE void store_halves(void* p, Halves h, Whole) { std::memcpy(p, &h, sizeof h); }
 
 template <class Lanes>
-NORMONNX_INLINE Vec load(const Float16* p, const Lanes& lanes) {
+NORMONNX_INLINE Vec load(const Float16* p, Lanes lanes) {
   return from_float16(load_halves(p, lanes));
 }
 
 template <class Lanes>
-NORMONNX_INLINE void store(Float16* p, Vec v, const Lanes& lanes) {
+NORMONNX_INLINE void store(Float16* p, Vec v, Lanes lanes) {
   store_halves(p, to_float16(v), lanes);
 }
 
 template <class Lanes>
-NORMONNX_INLINE Vec load(const BFloat16* p, const Lanes& lanes) {
+NORMONNX_INLINE Vec load(const BFloat16* p, Lanes lanes) {
   return xsimd::bitwise_cast<float>(widen(load_halves(p, lanes)) << 16);
 }
 
 template <class Lanes>
-NORMONNX_INLINE void store(BFloat16* p, Vec v, const Lanes& lanes) {
+NORMONNX_INLINE void store(BFloat16* p, Vec v, Lanes lanes) {
   const Bits bits = xsimd::bitwise_cast<uint32_t>(v);
   const Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   const auto is_nan = xsimd::batch_bool_cast<uint32_t>(xsimd::isnan(v));
   store_halves(p, narrow(xsimd::select(is_nan, Bits(0x7fc0), nearest_even)), lanes);
 }
-
-// A whole, aligned vector that is written past the caches, so that its line is not read first.
-struct Streamed : Whole {};
-
-#ifdef __SSE2__
-NORMONNX_INLINE void store(float* p, Vec v, Streamed) {
-#if defined(__AVX512F__)
-  _mm512_stream_ps(p, v);
-#elif defined(__AVX2__)
-  _mm256_stream_ps(p, v);
-#else
-  _mm_stream_ps(p, v);
-#endif
-}
-#endif
 
 // The address may lie past the tensor, so it is not formed by pointer arithmetic.
 template <class T>

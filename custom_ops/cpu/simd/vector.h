@@ -7,6 +7,8 @@
 #include "common/problem.h"
 
 #define NORMONNX_LAMBDA __attribute__((always_inline))
+#define NORMONNX_APART __attribute__((noinline))
+#define NORMONNX_UNROLLED _Pragma("GCC unroll 16")
 
 // Everything in simd/ is unnamed, so that the linker cannot swap one instruction set's copy of a
 // function for another's.
@@ -17,6 +19,9 @@ using Vec = xsimd::batch<float>;
 using Bits = xsimd::batch<uint32_t>;
 using Ints = xsimd::batch<int32_t>;
 constexpr int64_t kLanes = Vec::size;
+// The loops take this many vectors at a time, so that their chains of operations overlap.
+constexpr int64_t kUnroll = 4;
+constexpr int64_t kStep = kUnroll * kLanes;
 
 struct Float16 {
   uint16_t bits;
@@ -25,66 +30,67 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// Which lanes a load or store touches: all of them, or the first `count`.
+// Which lanes a load or store touches: all of them, or the first `count`, which is fewer.
 struct Whole {};
 struct Part {
   int64_t count;
-  Vec::batch_bool_type mask;
 
-  NORMONNX_INLINE explicit Part(int64_t count) : count(count) {
 #ifdef __AVX512F__
-    mask = static_cast<__mmask16>((1u << count) - 1);
+  NORMONNX_INLINE __mmask16 mask() const { return static_cast<__mmask16>((1u << count) - 1); }
 #else
-    constexpr float lanes[] = {0, 1, 2, 3, 4, 5, 6, 7};
-    mask = Vec::load_unaligned(lanes) < Vec(static_cast<float>(count));
-#endif
+  NORMONNX_INLINE Ints mask() const {
+    alignas(64) static constexpr int32_t window[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
+    return Ints::load_unaligned(window + 8 - count);
   }
+#endif
 };
 
 NORMONNX_INLINE Vec keep(Vec v, Whole) { return v; }
-NORMONNX_INLINE Vec keep(Vec v, const Part& part) { return xsimd::select(part.mask, v, Vec(0)); }
-
-// A length in whole vectors and a rest, worked out once for many runs.
-struct Extent {
-  int64_t whole;
-  Part rest;
-
-  NORMONNX_INLINE explicit Extent(int64_t length)
-      : whole(length & -kLanes), rest(length & (kLanes - 1)) {}
-
-  template <class Step>
-  NORMONNX_INLINE void each(Step step, int64_t from = 0) const {
-    for (int64_t i = from; i < whole; i += kLanes) step(i, Whole{});
-    if (rest.count) step(whole, rest);
-  }
-};
-
+NORMONNX_INLINE Vec keep(Vec v, Part part) {
 #ifdef __AVX512F__
-// xsimd 14.1's haddp returns these sums in the wrong lanes. Each level adds neighbouring lanes, and
-// halves the number of vectors.
+  return _mm512_maskz_mov_ps(part.mask(), v);
+#else
+  return v & xsimd::bitwise_cast<float>(part.mask());
+#endif
+}
+
+// Calls step(at, lanes) for each vector of [from, length).
+template <class Step>
+NORMONNX_INLINE void for_vectors(int64_t from, int64_t length, Step step) {
+  for (; from + kLanes <= length; from += kLanes) step(from, Whole{});
+  if (from < length) step(from, Part{length - from});
+}
+
+// One level of sum_each: a and b hold partial sums of kVectors / 2 vectors each.
 template <int64_t kVectors>
-NORMONNX_INLINE Vec fold(const Vec* vectors, int64_t count) {
+NORMONNX_INLINE Vec add_neighbours(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  const Ints even(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  return Vec(_mm512_permutex2var_ps(a, even, b)) + Vec(_mm512_permutex2var_ps(a, even + 1, b));
+#elif defined(__AVX2__)
+  if (kVectors == 8) {
+    return Vec(_mm256_blend_ps(a, b, 0xf0)) + Vec(_mm256_permute2f128_ps(a, b, 0x21));
+  }
+  return Vec(_mm256_shuffle_ps(a, b, 0x88)) + Vec(_mm256_shuffle_ps(a, b, 0xdd));
+#elif defined(__aarch64__)
+  return vpaddq_f32(a, b);
+#else
+  return Vec(_mm_shuffle_ps(a, b, 0x88)) + Vec(_mm_shuffle_ps(a, b, 0xdd));
+#endif
+}
+
+// Lane i is the sum of the lanes of vector(first + i), for i below `count`. The other lanes repeat
+// some of those. Unlike xsimd's haddp, this skips the missing vectors.
+template <int64_t kVectors = kLanes, class Vector>
+NORMONNX_INLINE Vec sum_each(int64_t first, int64_t count, Vector vector) {
   if constexpr (kVectors == 1) {
-    return *vectors;
+    return vector(first);
   } else {
     constexpr int64_t half = kVectors / 2;
-    const Vec a = fold<half>(vectors, count);
-    const Vec b = count > half ? fold<half>(vectors + half, count - half) : a;
-    const Ints even(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
-    return Vec(_mm512_permutex2var_ps(a, even, b)) + Vec(_mm512_permutex2var_ps(a, even + 1, b));
+    const Vec a = sum_each<half>(first, count, vector);
+    const Vec b = count > half ? sum_each<half>(first + half, count - half, vector) : a;
+    return add_neighbours<kVectors>(a, b);
   }
-}
-#endif
-
-// Lane i is the sum of vectors[i], for i below `count`. The other lanes repeat some of those.
-NORMONNX_INLINE Vec sum_each(Vec (&vectors)[kLanes], int64_t count) {
-#ifdef __AVX512F__
-  return fold<kLanes>(vectors, count);
-#else
-  if (count == 1) return xsimd::reduce_add(vectors[0]);
-  for (int64_t i = count; i < kLanes; ++i) vectors[i] = vectors[0];
-  return xsimd::haddp(vectors);
-#endif
 }
 
 }  // namespace

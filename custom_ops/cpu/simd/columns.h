@@ -1,0 +1,82 @@
+// Measures and writes strips of columns. A few rows are walked side by side, so that memory is read
+// along the rows and what belongs to a column is loaded once for all of them.
+#pragma once
+
+#include "cpu/simd/measure.h"
+#include "cpu/simd/write.h"
+
+namespace normonnx::cpu {
+namespace {
+
+template <int64_t kCount>
+using Count = std::integral_constant<int64_t, kCount>;
+
+// Calls band(first, Count) on bands that cover `rows`.
+template <int64_t kBand, class Band>
+NORMONNX_INLINE void for_bands(int64_t rows, Band band) {
+  int64_t first = 0;
+  for (; first + kBand <= rows; first += kBand) band(first, Count<kBand>{});
+  for (; first < rows; ++first) band(first, Count<1>{});
+}
+
+template <bool kCentred, class T>
+void measure_columns(const Problem& p, const Block& strip, Tile& tile) {
+  const Block block = strip;
+  const T* const x = static_cast<const T*>(p.x) + block.start;
+  const int64_t sampled = kCentred ? std::min<int64_t>(8, block.count) : 0;
+  const int64_t gap = kCentred ? block.count / sampled * block.stride : 0;
+  for_vectors(0, block.length, [&](int64_t j, auto lanes) NORMONNX_LAMBDA {
+    Vec sum = 0;
+    for (int64_t i = 0; i < sampled; ++i) sum += load(x + i * gap + j, lanes);
+    store(tile.centre + j, kCentred ? sum * (1.f / sampled) : sum);
+  });
+
+  for (bool may_retry = true;; may_retry = false) {
+    Sums<kCentred> totals[Tile::kCapacity / kLanes];
+    for_bands<4>(block.count, [&](int64_t first, auto rows) NORMONNX_LAMBDA {
+      for_vectors(0, block.length, [&](int64_t j, auto lanes) NORMONNX_LAMBDA {
+        totals[size_t(j) / kLanes].template add_several<rows.value>(
+            x + first * block.stride + j, block.stride, load(tile.centre + j), lanes);
+      });
+    });
+    uint64_t inaccurate = 0;
+    for (int64_t j = 0; j < block.length; j += kLanes) {
+      const auto& [sum, squares] = totals[j / kLanes];
+      inaccurate |= settle<kCentred>(p, tile, j, block.count, sum, squares);
+    }
+    if (!inaccurate || !may_retry) return;
+    for (int64_t j = 0; j < block.length; j += kLanes) {
+      store(tile.centre + j, load(tile.centre + j) + load(tile.offset + j));
+    }
+  }
+}
+
+template <class T, Activation kActivation>
+void write_columns(const Problem& p, const Block& strip, const Tile& tile, Parameter scales,
+                   Parameter biases) {
+  const Block block = strip;
+  const Activate<kActivation> activate(p, 0);
+  for_bands<4>(block.count, [&](int64_t first, auto rows) NORMONNX_LAMBDA {
+    const T* const x = static_cast<const T*>(p.x) + block.start + first * block.stride;
+    T* const y = static_cast<T*>(p.y) + block.start + first * block.stride;
+    Vec scale[rows.value], bias[rows.value];
+    NORMONNX_UNROLLED for (int64_t i = 0; i < rows.value; ++i) {
+      scale[i] = scales.data ? scales.data[(first + i) * scales.stride] : 1;
+      bias[i] = biases.data ? biases.data[(first + i) * biases.stride] : 0;
+    }
+    for_vectors(0, block.length, [&](int64_t j, auto lanes) NORMONNX_LAMBDA {
+      const Vec centre = load(tile.centre + j), unit = load(tile.scale + j),
+                shift = load(tile.shift + j);
+      Vec v[rows.value];
+      NORMONNX_UNROLLED for (int64_t i = 0; i < rows.value; ++i) {
+        v[i] = xsimd::fma(load(x + i * block.stride + j, lanes) - centre, unit, shift);
+        v[i] = activate(xsimd::fma(v[i], scale[i], bias[i]));
+      }
+      NORMONNX_UNROLLED for (int64_t i = 0; i < rows.value; ++i)
+          store(y + i * block.stride + j, v[i], lanes);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace normonnx::cpu

@@ -1,0 +1,164 @@
+// Normalizes consecutive spans, in batches that move through four stages: choose the pivots,
+// measure, work out the maps, write. One pass does the second and the last for different batches.
+#pragma once
+
+#include "cpu/simd/pass.h"
+
+namespace normonnx::cpu {
+namespace {
+
+template <bool kCentred, class T>
+class Pipeline {
+ public:
+  NORMONNX_APART Pipeline(const Problem& p, RunPass<T>* writing_pass, Traffic traffic)
+      : p_(p), writing_pass_(writing_pass) {
+    pass_.spans = 1;
+    pass_.runs = runs_;
+    pass_.length = run_length_;
+    pass_.stride = length_;
+    pass_.traffic = traffic;
+    pass_.tile = &tile_;
+  }
+
+  NORMONNX_APART void normalize(Stretch& spans) {
+    const int64_t batch = is_cut_ && !is_wide_ ? 1 : spans_per_batch(p_);
+    int64_t waiting = 0;  // Measured, and not yet written.
+    for (int64_t first = spans.begin; first < spans.end || spans.extend(); first += batch) {
+      const int64_t count = std::min(batch, spans.end - first), written = first - batch;
+      const Runs<kCentred, T> next{x_ + first * length_, count, length_, length_, entry(first)};
+      if (p_.residual) add_residual<T>(p_, first * length_, count * length_);
+      next.choose_pivots(p_, tile_);
+      if (waiting) {
+        run<true>(written, first, count);
+        if (count < waiting) drain(written + count, waiting - count);
+      } else {
+        run<false>(written, first, count);
+      }
+      next.conclude(p_, tile_, sums_, squares_);
+      if (p_.norm == Norm::BatchInstance) {
+        for (int64_t span = first; span < first + count; ++span)
+          set_map(span, tile_.moments(entry(span), length_));
+      }
+      waiting = count;
+    }
+    drain(spans.end - waiting, waiting);
+  }
+
+  NORMONNX_APART void write_piece(int64_t span, int64_t from, int64_t length,
+                                  const Moments<double>& moments) {
+    set_map(span, moments);
+    aim_tile(span, span, 0);
+    seek(span);
+    run_cut<true>(span, span, from, from + length);
+  }
+
+ private:
+  // The tile is a ring. A vector of entries may be stored past its end.
+  NORMONNX_INLINE static int64_t entry(int64_t span) { return span & (Tile::kCapacity / 2 - 1); }
+
+  NORMONNX_APART void set_map(int64_t span, const Moments<double>& moments) {
+    tile_.set(entry(span), to_float(unit_affine(p_, span % p_.middle, moments, {})));
+  }
+
+  // Finds the parameters of `span`, and how far on they serve.
+  NORMONNX_APART void seek(int64_t span) {
+    int64_t outer = span;
+    if (is_rows_) {
+      const auto end_of = [span](const Parameter& parameter) {
+        return parameter.slices == 1 ? INT64_MAX : (span / parameter.repeat + 1) * parameter.repeat;
+      };
+      slice_end_ = std::min(end_of(p_.scale), end_of(p_.bias));
+    } else {
+      const int64_t groups = p_.middle / runs_;
+      outer = span / groups;
+      slice_begin_ = outer * groups;
+      slice_end_ = slice_begin_ + groups;
+    }
+    scale_ = p_.scale.slice(outer);
+    bias_ = kCentred ? p_.bias.slice(outer) : scale_;
+  }
+
+  NORMONNX_INLINE void aim_tile(int64_t written, int64_t measured, int64_t slot) {
+    pass_.entry = entry(written);
+    pass_.pivots = tile_.centre + entry(measured);
+    pass_.sums = sums_ + slot;
+    pass_.squares = squares_ + slot;
+  }
+
+  template <bool kWrites>
+  NORMONNX_INLINE void run_pass(int64_t written, int64_t measured, int64_t plane, int64_t from) {
+    pass_.upcoming = x_ + measured * length_ + from;
+    if (!kWrites) return measuring_pass<kCentred, T>(p_, pass_);
+    pass_.x = x_ + written * length_ + from;
+    pass_.y = static_cast<T*>(p_.y) + written * length_ + from;
+    pass_.channel = is_rows_ ? from : (written - slice_begin_) * runs_ + plane;
+    pass_.scale = scale_ + pass_.channel * p_.scale.stride;
+    pass_.bias = bias_ + pass_.channel * p_.bias.stride;
+    writing_pass_(p_, pass_);
+  }
+
+  // With nothing left to measure, the spans at hand stand in. Their sums go to spare slots.
+  NORMONNX_APART void drain(int64_t first, int64_t count) {
+    run<true>(first, first, count, kMaxBatch);
+  }
+
+  // Measures `count` spans into the sums from `slot` on, and perhaps writes as many.
+  template <bool kWrites>
+  NORMONNX_INLINE void run(int64_t written, int64_t measured, int64_t count, int64_t slot = 0) {
+    for (int64_t done = 0; done < count; done += pass_.spans) {
+      if (kWrites && written + done >= slice_end_) seek(written + done);
+      aim_tile(written + done, measured + done, slot + done);
+      pass_.spans = kWrites ? std::min(count - done, slice_end_ - written - done) : count;
+      if (is_cut_) {
+        run_cut<kWrites>(written + done, measured + done, 0, length_);
+      } else {
+        run_pass<kWrites>(written + done, measured + done, 0, 0);
+      }
+    }
+  }
+
+  // The same for [from, end) of the spans, in pieces that are aligned and that float32 can sum.
+  template <bool kWrites>
+  NORMONNX_APART void run_cut(int64_t written, int64_t measured, int64_t from, int64_t end) {
+    LongSums totals[kWideRowBatch];
+    for (int64_t plane = from / run_length_; from < end;) {
+      const int64_t left = std::min(end, (plane + 1) * run_length_) - from;
+      const int64_t head = head_of(written * length_ + from, run_length_);
+      pass_.length = std::min(left, head ? head : is_wide_ ? kWideRowPiece : kMaxFloatSum);
+      pass_.runs = pass_.length == run_length_ ? runs_per_piece_ : 1;
+      if (pass_.runs * pass_.length > end - from) pass_.runs = (end - from) / pass_.length;
+      run_pass<kWrites>(written, measured, plane, from);
+      for (int64_t i = 0; i < pass_.spans; ++i)
+        totals[i].add(kCentred ? pass_.sums[i] : Vec(0), pass_.squares[i]);
+      from += pass_.runs * pass_.length;
+      if (from >= (plane + 1) * run_length_) plane += pass_.runs;
+    }
+    for (int64_t i = 0; i < pass_.spans; ++i) totals[i].spread(pass_.sums[i], pass_.squares[i]);
+  }
+
+  const Problem& p_;
+  RunPass<T>* const writing_pass_;
+  const T* const x_ = static_cast<const T*>(source_of(p_));
+  const bool is_rows_ = p_.loop == Loop::Rows;
+  const int64_t length_ = span_length(p_);
+  const int64_t runs_ = p_.group_size;
+  const int64_t run_length_ = is_rows_ ? p_.middle : p_.inner;
+  const bool has_heads_ = head_of(run_length_, run_length_) != 0;
+  // The last vectors of a run are added one by one, and so count as a step more.
+  const int64_t runs_per_piece_ =
+      has_heads_ ? 1 : std::max<int64_t>(1, kMaxFloatSum / (run_length_ + kStep));
+  const bool is_wide_ = has_wide_rows(p_);
+  const bool is_cut_ =
+      is_wide_ || has_heads_ || run_length_ > kMaxFloatSum || runs_ > runs_per_piece_;
+
+  // The spans that share `scale_` and `bias_`: a sample's groups, or rows.
+  int64_t slice_begin_ = 0, slice_end_ = 0;
+  const float *scale_ = nullptr, *bias_ = nullptr;
+
+  Pass<T> pass_;
+  Tile tile_;
+  Vec sums_[2 * kMaxBatch], squares_[2 * kMaxBatch];
+};
+
+}  // namespace
+}  // namespace normonnx::cpu

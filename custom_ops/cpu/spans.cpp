@@ -1,0 +1,46 @@
+// Schedules norms whose statistics cover one contiguous span each: rows, groups and instances.
+#include "cpu/job.h"
+
+namespace normonnx::cpu {
+namespace {
+
+constexpr int64_t kEnoughSpans = 16;
+constexpr int64_t kMinSharedSpan = 1 << 17;
+constexpr int64_t kMaxPieces = 256;
+
+void run_whole_spans(const Job& job, int64_t count, int64_t length) {
+  const int64_t batch = spans_per_batch(job.p), batches = ceil_div(count, batch);
+  const int64_t wanted = std::clamp<int64_t>(count * length / kTaskSize, 1, Chunks::kMaxCount);
+  Chunks chunks{count, batch * ceil_div(batches, wanted)};
+  job.parallel(ceil_div(count, chunks.spans_per_chunk), 1, [&](int64_t chunk, int64_t) {
+    Stretch spans(chunks, chunk);
+    if (spans.extend()) job.loops.normalize_spans(job.p, spans, job.traffic);
+  });
+}
+
+// Too few spans to occupy the threads, so they share each one.
+void run_shared_span(const Job& job, int64_t span, int64_t length) {
+  const Problem& p = job.p;
+  const int64_t start = span * length, piece = kTaskSize * ceil_div(length, kTaskSize * kMaxPieces);
+  Moments<double> pieces[kMaxPieces], total{};
+  job.parallel(length, piece, [&](int64_t from, int64_t count) {
+    if (p.residual) job.loops.add_residual(p, start + from, count);
+    Tile tile;
+    job.loops.measure_runs(p, source_of(p), {start + from, 1, count, count}, tile);
+    pieces[from / piece] = tile.moments(0, count);
+  });
+  for (int64_t i = 0; i < ceil_div(length, piece); ++i) total = merge(total, pieces[i]);
+  job.parallel(length, piece, [&](int64_t from, int64_t count) {
+    job.loops.write_piece(p, span, from, count, total, job.traffic);
+  });
+}
+
+}  // namespace
+
+void run_spans(const Job& job) {
+  const int64_t length = span_length(job.p), count = job.p.size() / length;
+  if (count >= kEnoughSpans || length < kMinSharedSpan) return run_whole_spans(job, count, length);
+  for (int64_t span = 0; span < count; ++span) run_shared_span(job, span, length);
+}
+
+}  // namespace normonnx::cpu
