@@ -27,10 +27,14 @@ def command(
         print_json(result.to_dict())
         return
     rows = (
-        (each.name, each.kind, f"{each.mean_shift:.3g}", f"{each.variance_ratio or 1:.3g}")
+        (each.name, each.kind, f"{each.mean_shift:.3g}", _ratio(each.variance_ratio))
         for each in result.norms
     )
-    print_table(("name", "kind", "mean moved by", "variance changed by a factor of"), rows)
+    print_table(("name", "kind", "mean moved by", "new variance / old"), rows)
     for warning in result.warnings:
         say(f"warning: {warning}", "yellow")
     say(f"Wrote {output}. Norms calibrated: {len(result.norms)}. Batches: {result.batches}.")
+
+
+def _ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.3g}"

@@ -7,7 +7,7 @@ tensor is random, rounding alone moves it as far, or one of the baseline's own n
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -52,15 +52,23 @@ class Baseline:
             if check.failed and (node := lineage.random_node(self.subject.graph, name)):
                 checks[name] = check.excused(f"it is random, through {node.op} {node.label!r}")
         doubted = [name for name, check in checks.items() if check.failed]
-        for name, share in self._movements(feeds, doubted, expected).items():
-            check, wanted = checks[name], as_array(expected[name])
-            if _is_chaos(check, share, as_array(found[name]), wanted):
-                size = f"moves it by {share:.2g} of its largest value"
-                how = size if math.isfinite(share) else "changes it"
-                checks[name] = check.excused(f"it is chaotic: rounding alone {how}")
-            elif widen and is_float(wanted.dtype):
-                slack = _MARGIN * share * peak_of(wanted)
-                checks[name] = compare(name, check.kind, found[name], wanted, tolerance, slack)
+        if not doubted:
+            return checks
+        run = open_baseline(self.subject.exposing(doubted, self._shaken))
+        for _ in range(_SHAKEN_RUNS):
+            results = run(feeds)
+            for name in doubted:
+                got, wanted, check = as_array(found[name]), as_array(expected[name]), checks[name]
+                share = compare(name, "", results[name], wanted).error or 0.0
+                if _is_chaos(check, share, got, wanted):
+                    size = f"moves it by {share:.2g} of its largest value"
+                    how = size if math.isfinite(share) else "changes it"
+                    checks[name] = check.excused(f"it is chaotic: rounding alone {how}")
+                elif widen and is_float(wanted.dtype) and math.isfinite(share):
+                    slack = _MARGIN * share * peak_of(wanted)
+                    checks[name] = compare(name, check.kind, got, wanted, tolerance, slack)
+            if not (doubted := [name for name in doubted if checks[name].failed]):
+                break
         return checks
 
     def judge_outputs(
@@ -90,19 +98,6 @@ class Baseline:
     @cached_property
     def _shaken(self) -> Model:
         return shaken(self.subject.graph.model)
-
-    def _movements(self, feeds: Feeds, names: Sequence[str], expected: Results) -> dict[str, float]:
-        """The largest error that each tensor gets when roundings change."""
-        if not names:
-            return {}
-        run = open_baseline(self.subject.exposing(names, self._shaken))
-        largest = dict.fromkeys(names, 0.0)
-        for _ in range(_SHAKEN_RUNS):
-            results = run(feeds)
-            for name in names:
-                error = compare(name, "", results[name], expected[name]).error
-                largest[name] = max(largest[name], error or 0.0)
-        return largest
 
 
 def _is_chaos(check: Check, movement: float, found: np.ndarray, expected: np.ndarray) -> bool:
