@@ -98,21 +98,27 @@ class Speller:
         else:
             deviations = centred if way == "centred" else self.op("Sub", x, mean(x))
             variance = mean(self.square(deviations))
-        if is_static and self.choose(False, False, True):
+        is_unbiased = self.choose(False, False, True)
+        if is_unbiased and is_static:
             size = np.prod([shape[axis] for axis in axes])
             variance = self.op("Mul", variance, self.constant(size / (size - 1)))
+        elif is_unbiased and is_centred and 0 not in axes:
+            dims = self.op("Gather", self.op("Shape", x), self.constant(list(axes)))
+            size = self.op("Cast<to=1>", self.op("ReduceProd<keepdims=0>", dims))
+            fewer = self.op("Sub", size, self.constant(1.0))
+            variance = self.op("Div", self.either_order("Mul", variance, size), fewer)
         epsilon = self.constant(self.choose(1e-5, 1e-12, 0.01))
         return self.divide_by_root(centred, self.either_order("Add", variance, epsilon))
 
 
-@dataclass
+@dataclass(repr=False)
 class Spelling:
     kind: str
     model: onnx.ModelProto
     feeds: dict
 
-    def __repr__(self):
-        return onnx.printer.to_text(self.model)
+    def _repr_pretty_(self, printer, cycle):
+        printer.text(onnx.printer.to_text(self.model))
 
 
 @st.composite

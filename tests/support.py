@@ -1,18 +1,26 @@
 """Building small models from text, running them, and comparing results."""
 
+import io
+import os
 from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from unittest import mock
 
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 from onnx import numpy_helper
 
 import normonnx
 from normonnx import reference
+from normonnx.cli import main
 from normonnx.emit.request import PARAMETERS
 from normonnx.graph.functions import walk
 
 KINDS = [str(kind) for kind in PARAMETERS]
+#: How many cases each property-based test of the recognizer draws.
+EXAMPLES = int(os.environ.get("NORMONNX_EXAMPLES", 150))
 FORMS = ["op", "subgraph", "custom"]
 TARGETS = ["standard", "kernels", "primitives"]
 
@@ -124,3 +132,16 @@ def exported(kind, shape, form, declared=None, **options):
         kind, declared or shape, form=form, params=parameters, **groups, **options
     )
     return model, lambda x: reference_output(kind, x, parameters, **groups)
+
+
+def command(*arguments):
+    """Run the command line in this process. Returns the exit status, stdout and stderr."""
+    output, errors = io.StringIO(), io.StringIO()
+    with (
+        mock.patch("sys.argv", ["normonnx", *map(str, arguments)]),
+        redirect_stdout(output),
+        redirect_stderr(errors),
+        pytest.raises(SystemExit) as stop,
+    ):
+        main()
+    return stop.value.code, output.getvalue(), errors.getvalue()

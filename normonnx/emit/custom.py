@@ -10,9 +10,9 @@ import numpy as np
 from normonnx import ops
 from normonnx.choices import Kind
 from normonnx.emit.builder import Builder
-from normonnx.emit.parts import Site
+from normonnx.emit.parts import Site, framed
 from normonnx.norm import OVER_AXES, Norm
-from normonnx.sizes import is_static
+from normonnx.sizes import is_static, symbol
 from normonnx.tensors import FLOAT32, FLOAT64, Tensor, expand
 
 
@@ -20,8 +20,11 @@ def why_no_kernel(norm: Norm, x: Tensor) -> str | None:
     norm = norm.biased(x.shape)
     if x.dtype == FLOAT64:
         return "the kernels would not keep float64 precision"
-    takes_correction = norm.kind in (Kind.INSTANCE, Kind.SWITCHABLE) and not norm.channels_last
-    if norm.correction and not takes_correction:
+    is_contiguous = norm.axes[-1:] in ((-1,), (len(x.shape or ()) - 1,))
+    takes_correction = norm.kind is Kind.SWITCHABLE or (
+        is_contiguous and norm.kind is not Kind.BATCH
+    )
+    if norm.correction and (norm.channels_last or not takes_correction):
         return "no kernel takes an unbiased variance over a dynamic count"
     if norm.channels_last and norm.kind is Kind.INSTANCE and not _static_channels(norm, x):
         return "the number of channels is not known"
@@ -32,6 +35,8 @@ def emit_custom(b: Builder, norm: Norm, x: Tensor) -> list[str]:
     """Returns the output and, if there is a residual, the sum."""
     if norm.kind is not Kind.INSTANCE or norm.channels_last:
         norm = norm.biased(x.shape)
+    if norm.correction and norm.kind in (Kind.GROUP, Kind.LAYER):
+        return framed(b, norm, x, FLOAT32, _through_instances)
     if norm.channels_last and norm.kind is Kind.INSTANCE:
         norm = replace(norm, kind=Kind.GROUP, groups=_static_channels(norm, x))
     plain = _op_for(norm)
@@ -56,6 +61,21 @@ def emit_custom(b: Builder, norm: Norm, x: Tensor) -> list[str]:
         wide = replace(site, x=replace(x, dtype=FLOAT32))
         outputs[0] = b.cast(wide.activate(b.cast(outputs[0], x.dtype, FLOAT32)), FLOAT32, x.dtype)
     return outputs
+
+
+def _through_instances(site: Site) -> str:
+    """Only instance norm's kernel takes a correction, so it gets a view of the groups or rows."""
+    b, norm = site.b, site.norm
+    shape = symbol("N"), norm.groups, symbol("S")
+    unit = Norm(Kind.INSTANCE, (2,), {}, norm.epsilon, correction=norm.correction)
+
+    def normalize(view: str) -> str:
+        return emit_custom(b, unit, Tensor(view, FLOAT32, shape))[0]
+
+    if norm.kind is Kind.GROUP:
+        return site.affine(site.grouped(normalize))
+    rows = b.op("Reshape", b.op("Flatten", site.x.name, axis=norm.axes[0]), b.ints([0, 1, -1]))
+    return site.affine(b.op("Reshape", normalize(rows), b.op("Shape", site.x.name)))
 
 
 def _op_for(norm: Norm) -> ops.CustomOp:

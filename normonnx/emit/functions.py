@@ -34,6 +34,8 @@ def add_functions(model: onnx.ModelProto) -> None:
         if node.domain == ops.DOMAIN and node.op_type in ops.OPS
     ]
     if not nodes:
+        if all(node.domain != ops.DOMAIN for graph in graphs for node in walk(graph.node)):
+            delete_where(model.opset_import, lambda each: each.domain == ops.DOMAIN)
         return
     opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
     if not opset:

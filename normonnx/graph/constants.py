@@ -30,9 +30,11 @@ class Constants:
 
     def mark(self, node: Node) -> None:
         """Decide whether a node's output is constant, or is made of sizes. Types come first."""
-        output = node.outputs[0] if node.outputs else None
-        if output is None:
-            return
+        for output in node.outputs if node.op == "Split" else node.outputs[:1]:
+            if output:
+                self._mark(node, output)
+
+    def _mark(self, node: Node, output: Value) -> None:
         output.is_constant, output.sizes = False, None
         self._cache.pop(output, None)
         if not _is_plain(output.dtype) or not is_static(output.shape):
@@ -41,7 +43,7 @@ class Constants:
         operands = [value for value in node.inputs if value and node.reads_data(value)]
         if node.op == "Constant":
             output.is_constant = "sparse_value" not in node.attributes
-        elif (node.op in OPERATIONS or node.op == "CastLike") and all(
+        elif (node.op in OPERATIONS or node.op in ("CastLike", "Split")) and all(
             value.is_constant for value in operands
         ):
             available = sum(count(value.shape) for value in operands)
@@ -83,6 +85,16 @@ class Constants:
         array = self.get(value) if value and value.shape is not None else None
         return float(array.reshape(())) if array is not None and array.size == 1 else None
 
+    def fill(self, value: Value) -> float | None:
+        """The number in every element of a tensor that was expanded to a size found at run time."""
+        node = value.producer
+        if node and node.op in ("Expand", "Tile"):
+            return self.scalar(node.inputs[0])
+        if node and node.op == "ConstantOfShape":
+            given = node.attributes.get("value")
+            return 0.0 if given is None else float(self._weights.read(given).flat[0])
+        return None
+
     def sizes(self, value: Value | None) -> np.ndarray | None:
         """A small tensor as an array of objects: numbers, Sizes, and None for the unknown."""
         if value is None or not is_static(value.shape) or count(value.shape or ()) > MOST_SIZES:
@@ -106,6 +118,8 @@ class Constants:
             return np.asarray(literal, _LITERAL_TYPES.get(name.removesuffix("s")))
         if node.op == "CastLike":
             return found[node.inputs[0]].astype(value.dtype)
+        if node.op == "Split":
+            return _part(node, value, found[node.inputs[0]])
         result = _attempt(OPERATIONS[node.op], attributes, *map(found.get, node.inputs))
         return result if result is not None and result.shape == value.shape else None
 
@@ -141,6 +155,14 @@ class Constants:
         if is_data or not is_static(value and value.shape):
             return self.sizes(value) if is_data or value is None else None
         return self.get(value) if count(value.shape) <= MOST_SIZES else None
+
+
+def _part(split: Node, value: Value, whole: np.ndarray) -> np.ndarray | None:
+    if not all(each and is_static(each.shape) for each in split.outputs):
+        return None
+    axis = split.attributes.get("axis", 0)
+    ends = np.cumsum([each.shape[axis] for each in split.outputs])
+    return np.split(whole, ends, axis)[split.outputs.index(value)]
 
 
 def _size_rule(node: Node) -> Callable[[Any, Any], Any] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 from normonnx import ops
@@ -16,8 +16,8 @@ from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node
 from normonnx.norm import OVER_AXES, Norm
 from normonnx.passes.probe import Probe
-from normonnx.passes.report import Action, Entry
-from normonnx.passes.rewriter import Rewriter, outcome
+from normonnx.passes.report import Action
+from normonnx.passes.rewriter import Rewriter, Verdict, outcome
 from normonnx.recognize import rules
 from normonnx.recognize.match import Match
 from normonnx.recognize.regions import NO_EPSILON
@@ -25,20 +25,14 @@ from normonnx.sizes import Size, symbol
 from normonnx.tensors import Tensor
 
 Emitter = Callable[[Builder, Norm, Tensor], list[str]]
-Verdict = tuple[Action, str]
 
 
-def fuse(rewriter: Rewriter, matches: Iterable[Match], group_op: bool) -> None:
-    for match in matches:
-        if match.obstacle:
-            verdict = Action.LEFT, match.obstacle
-        elif rewriter.target is Target.KERNELS:
-            verdict = _to_kernel(rewriter, match)
-        elif rewriter.target is Target.PRIMITIVES:
-            verdict = _to_primitives(rewriter, match)
-        else:
-            verdict = _to_standard(rewriter, match, group_op)
-        rewriter.record(Entry.of_match(match, *verdict))
+def fuse(rewriter: Rewriter, match: Match, group_op: bool) -> Verdict:
+    if rewriter.target is Target.KERNELS:
+        return _to_kernel(rewriter, match)
+    if rewriter.target is Target.PRIMITIVES:
+        return _to_primitives(rewriter, match)
+    return _to_standard(rewriter, match, group_op)
 
 
 def _to_kernel(rewriter: Rewriter, match: Match) -> Verdict:

@@ -19,7 +19,7 @@ from normonnx.passes.fold import CANCELLATION, Objections, cancels, entries_for
 from normonnx.passes.linear import LINEAR_OPS, why_not_constant
 from normonnx.passes.probe import Probe
 from normonnx.passes.report import AFFINE, NEAR_MISS, Action, Entry
-from normonnx.passes.rewriter import Rewriter, outcome
+from normonnx.passes.rewriter import Rewriter, Verdict, outcome
 from normonnx.recognize.affine import STORED_OPS, Affine, extensions, read_step, read_stored
 from normonnx.recognize.match import Match
 from normonnx.recognize.stored import as_norm
@@ -105,7 +105,7 @@ def _channels(chain: Affine) -> Dim:
     return shape_of(chain.x)[1] if chain.axis is None else chain.size
 
 
-def _mean_only(rewriter: Rewriter, match: Match, why: str) -> tuple[Action, str]:
+def _mean_only(rewriter: Rewriter, match: Match, why: str) -> Verdict:
     if rewriter.target is not Target.KERNELS or why_no_kernel(match.norm, match.source):
         return Action.LEFT, why
     objection = fuse.rewrite(rewriter, match, fuse.emitted(rewriter, match, emit_custom))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
+from onnx.shape_inference import InferenceError
 
 from normonnx import ops
 from normonnx.emit.builder import Builder
@@ -48,6 +49,7 @@ def convert_opset(model: Model, opset: int, report: Report, check: bool) -> None
         for n in list(graph.nodes())
         if _differs(graph, n, opset)
     ]
+    graph.opsets[""] = opset
     # Last first, so that a constant which a conversion makes needless is not brought back.
     for node, b in reversed(conversions):
         if node.is_alive:
@@ -95,10 +97,16 @@ def _converted(graph: Graph, node: Node, opset: int, prober: Prober | None) -> B
         return b
     if node.bodies or node.op == "GroupNormalization":
         raise ModelError(f"{failure}: its meaning differs there")
+    alone = _alone(graph, node)
     try:
-        result = version_converter.convert_version(_alone(graph, node), opset).graph
-    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as e:
-        raise ModelError(f"{failure}: {str(e).rpartition('failed: ')[2].strip()}") from e
+        result = version_converter.convert_version(alone, opset).graph
+    except (RuntimeError, version_converter.ConvertError, InferenceError) as error:
+        # The converter knows few ways down, though most ops only gained types and options.
+        if _fits_as_it_is(alone, opset):
+            b.nodes = list(alone.graph.node)
+            if not Prober(graph).objection(Probe([node]), b, list(filter(None, node.outputs))):
+                return b
+        raise ModelError(f"{failure}: {str(error).rpartition('failed: ')[2].strip()}") from error
     names = {name: name for name in ("", *node.proto.input, *node.proto.output)}
     for tensor in result.initializer:
         if tensor.name not in names:
@@ -131,6 +139,27 @@ def _alone(graph: Graph, node: Node) -> onnx.ModelProto:
     body = helper.make_graph([node.proto], "node", inputs, outputs, constants)
     return helper.make_model(
         body, ir_version=8, opset_imports=[helper.make_opsetid("", graph.opset)]
+    )
+
+
+def _fits_as_it_is(alone: onnx.ModelProto, opset: int) -> bool:
+    """Relabels the model of one node, less the attributes that are new and at their defaults."""
+    (node,) = alone.graph.node
+    old, new = (schema_of(node.op_type, "", v) for v in (alone.opset_import[0].version, opset))
+    if old is None or new is None:
+        return False
+    added = [
+        each.default_value for name, each in old.attributes.items() if name not in new.attributes
+    ]
+    delete_where(node.attribute, lambda each: each in added)
+    alone.opset_import[0].version = opset
+    try:
+        onnx.shape_inference.infer_shapes(alone, check_type=True, strict_mode=True)
+    except InferenceError:
+        return False
+    return (
+        all(each.name in new.attributes for each in node.attribute)
+        and len(node.input) <= new.max_input
     )
 
 

@@ -124,12 +124,15 @@ def _rewrite(rewriter: Rewriter, settings: Settings) -> None:
     for miss in found.near_misses:
         rewriter.protected.update(miss.nodes)
         rewriter.record(Entry.of_nodes(NEAR_MISS, miss.nodes, Action.LEFT, miss.reason))
-    of_constants = [match for match in matches if weights.is_of_constant(match)]
-    if Pass.WEIGHTS not in skipped:
-        weights.fold_weights(rewriter, track(of_constants, "Folding weight norms"))
-    if Pass.FUSE not in skipped:
-        others = [match for match in matches if not weights.is_of_constant(match)]
-        fuse(rewriter, track(others, "Fusing"), settings.group_op)
+    for match in track(matches, "Rewriting norms"):
+        name = Pass.WEIGHTS if weights.is_of_constant(match) else Pass.FUSE
+        if name in skipped or match.obstacle:
+            verdict = Action.LEFT, match.obstacle or f"the pass {name} was skipped"
+        elif name is Pass.WEIGHTS:
+            verdict = weights.fold_weight(rewriter, match)
+        else:
+            verdict = fuse(rewriter, match, settings.group_op)
+        rewriter.record(Entry.of_match(match, *verdict))
 
     spelled = activations.spelled_activations(rewriter)
     rewriter.protected.update(node for each in spelled for node in each.nodes)

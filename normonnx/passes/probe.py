@@ -91,7 +91,8 @@ class Prober:
             if node in nodes or value in inputs:
                 continue
             is_known = value.is_constant or (value.sizes is not None and None not in value.sizes)
-            if is_known or is_float(value.dtype) or node is None or node.bodies:
+            is_data = is_float(value.dtype) and self._graph.constants.fill(value) is None
+            if is_known or is_data or value in probe.shapes or node is None or node.bodies:
                 inputs[value] = None
             else:
                 nodes.add(node)
@@ -109,7 +110,11 @@ class Prober:
         numbers: Mapping[str, int],
         shapes: Mapping[Value, tuple[int, ...]],
     ) -> str | None:
-        resized = {_fixed(shape, numbers): shapes[value] for value, shape in probe.shapes.items()}
+        resized = {
+            _fixed(shape, numbers): shapes[value]
+            for value, shape in probe.shapes.items()
+            if value in shapes
+        }
         given = {v.name: self._known(v, numbers, resized) for v in inputs if v not in shapes}
         new_data = {name: _as_float32(array) for name, array in b.data.items()}
         new_data |= {n: _resized(a, resized) for n, a in new_data.items() if a.dtype == np.int64}
@@ -206,12 +211,18 @@ def _pool() -> np.ndarray:
 
 
 def _noise(value: Value, shape: tuple[int, ...], seed: int, deviation: float | None) -> np.ndarray:
-    if value.dtype is None:
+    if value.dtype is None and deviation is None:
         raise ModelError(f"the type of {value.name!r} is not known")
     normal = np.resize(_pool()[(seed * 4099) % (_POOL_SIZE // 2) :][: math.prod(shape)], shape)
-    if not is_float(value.dtype):
+    if not is_float(value.dtype) and deviation is None:
         return (normal > 0).astype(value.dtype)
-    return np.asarray(np.abs(normal) / 2 + 0.5 if deviation is None else (normal + 0.5) * deviation)
+    if deviation is None:
+        return np.asarray(np.abs(normal) / 2 + 0.5)
+    # Pure noise has the same statistics over any axes, so each axis gets offsets of its own.
+    for axis, size in enumerate(shape):
+        offsets = np.resize(_pool()[::-1][axis * 101 :][:size], size) / 2
+        normal += offsets.reshape(size, *(1,) * (len(shape) - 1 - axis))
+    return np.asarray((normal + 0.5) * deviation)
 
 
 def _difference(expected: np.ndarray, actual: np.ndarray, tolerance: float) -> str | None:

@@ -17,6 +17,9 @@ LOWEST_OPSET = 7
 #: How many bytes folding may add to a model, by copying shared weights and storing computed ones.
 MOST_GROWTH = 256 << 20
 
+#: What was done, and what it became or why it was left.
+Verdict = tuple[Action, str]
+
 
 class Rewriter:
     def __init__(self, graph: Graph, report: Report, check: bool) -> None:
@@ -77,7 +80,7 @@ class Rewriter:
         return None
 
 
-def outcome(objection: str | None, action: Action, detail: str) -> tuple[Action, str]:
+def outcome(objection: str | None, action: Action, detail: str) -> Verdict:
     return (Action.LEFT, objection) if objection else (action, detail)
 
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
-from normonnx.graph.nodes import Node, Value
+from normonnx.graph.nodes import Node
 from normonnx.passes.linear import why_quantized
 from normonnx.passes.probe import Probe
-from normonnx.passes.report import Action, Entry
-from normonnx.passes.rewriter import Rewriter, outcome
+from normonnx.passes.report import Action
+from normonnx.passes.rewriter import Rewriter, Verdict, outcome
 from normonnx.recognize.match import Match
 from normonnx.recognize.rules import VIEWS
 from normonnx.sizes import is_static
@@ -18,18 +16,17 @@ from normonnx.tensors import FLOAT64
 
 
 def is_of_constant(match: Match) -> bool:
-    return all(isinstance(each, Value) and each.is_constant for each in match.inputs)
+    return all(each.is_constant for each in match.inputs)
 
 
-def fold_weights(rewriter: Rewriter, matches: Iterable[Match]) -> None:
-    for match in matches:
-        objection = match.obstacle or why_quantized(match.inputs[0]) or _fold(rewriter, match)  # type: ignore[arg-type]
-        rewriter.record(Entry.of_match(match, *outcome(objection, Action.FOLDED, "into a weight")))
+def fold_weight(rewriter: Rewriter, match: Match) -> Verdict:
+    objection = why_quantized(match.source) or _fold(rewriter, match)
+    return outcome(objection, Action.FOLDED, "into a weight")
 
 
 def _fold(rewriter: Rewriter, match: Match) -> str | None:
     constants, nodes = rewriter.graph.constants, [*match.context]
-    values = {tensor.name: constants.get(tensor) for tensor in match.inputs}  # type: ignore[arg-type]
+    values = {tensor.name: constants.get(tensor) for tensor in match.inputs}
     if any(array is None for array in values.values()):
         return "its input cannot be computed"
     with np.errstate(all="ignore"):
@@ -41,7 +38,7 @@ def _fold(rewriter: Rewriter, match: Match) -> str | None:
         weight = weight.astype(output.dtype)
     if not np.isfinite(weight.astype(FLOAT64) if weight.itemsize < 4 else weight).all():
         return f"its result is not finite in {output.dtype}"
-    if objection := rewriter.why_no_room(match.source, *nodes):  # type: ignore[arg-type]
+    if objection := rewriter.why_no_room(match.source, *nodes):
         return objection
     b = rewriter.builder(match.label)
     if output.is_output:

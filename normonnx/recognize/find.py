@@ -55,8 +55,10 @@ def find_norms(graph: Graph, for_kernels: bool = False) -> Found:
             trace = traces[root, node.scope] = Trace(graph, root)
             trace.follow(node.scope, rules.NORM_RULES, found.taken, _is_last)
             items = list(matches_in(trace, for_kernels)) or _dead_ends(trace)
+            continues_a_miss = root.producer in explained and root.producer not in found.taken
             for item in items:
-                if isinstance(item, Match) or explained.isdisjoint(item.nodes):
+                is_new = explained.isdisjoint(item.nodes) and not continues_a_miss
+                if isinstance(item, Match) or is_new:
                     found.add(item)
                     explained.update(item.nodes)
         if node.op in rules.NORM_OPS and node not in explained:
@@ -66,7 +68,7 @@ def find_norms(graph: Graph, for_kernels: bool = False) -> Found:
     found.near_misses = [m for m in found.near_misses if found.taken.isdisjoint(m.nodes[-1:])]
     if for_kernels:
         for index, match in enumerate(found.matches):
-            if match.traces and not match.obstacle and not match.source.is_constant:  # type: ignore[attr-defined]
+            if match.traces and not match.obstacle and not match.source.is_constant:
                 found.matches[index] = match = _extended(graph, match, found.taken)
                 found.taken.update(match.nodes)
     return found
@@ -99,7 +101,11 @@ def _root(graph: Graph, anchor: Node, taken: Container[Node]) -> Value | None:
         if node.op not in _STRIPPED and not is_part:
             break
         source = node.inputs[0]
-        if not is_float(source.dtype) or len(chain) > LONGEST_PATH // 4:
+        if (
+            not is_float(source.dtype)
+            or not is_float(value.dtype)
+            or len(chain) > LONGEST_PATH // 4
+        ):
             break
         if source.dtype != value.dtype and source.dtype.itemsize >= value.dtype.itemsize:
             break
@@ -148,8 +154,19 @@ def _with_activation(graph: Graph, match: Match, taken: set[Node]) -> Match | No
             norm = norm.with_parameters(**activated.parameters)
             norm = replace(norm, activation=Activation(activated.name), alpha=activated.alpha)
             nodes, traces = [*match.nodes, *activated.nodes], [*match.traces, activated.trace]
-            return replace(match, norm=norm, nodes=nodes, traces=traces)
+            return _with_casts(replace(match, norm=norm, nodes=nodes, traces=traces))
     return None
+
+
+def _with_casts(match: Match) -> Match:
+    """A kernel widens its input and rounds its output by itself."""
+    x, last = match.x, match.output.sole_reader()
+    first = x.producer if isinstance(x, Value) and x is not match.traces[0].root else None
+    if not (first and last and first.op in rules.CASTS and last.op in rules.CASTS):
+        return match
+    if first.inputs[0].dtype != last.output.dtype:
+        return match
+    return replace(match, x=first.inputs[0], nodes=[*match.nodes, last])
 
 
 def _with_residual(match: Match, taken: set[Node]) -> Match | None:

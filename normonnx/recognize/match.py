@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
 from normonnx.graph.nodes import Node, Value, in_order
 from normonnx.norm import Norm
 from normonnx.recognize.trace import Trace
-from normonnx.tensors import Operand, Tensor, evaluate, tensors_in
+from normonnx.tensors import Operand, evaluate, tensors_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +39,9 @@ class Match:
         return self.nodes[-1].output
 
     @property
-    def source(self) -> Tensor:
+    def source(self) -> Value:
         """The value that the input is, or is a view of."""
-        return next(tensors_in(self.x))
+        return self.inputs[0]
 
     @property
     def context(self) -> list[Node]:
@@ -57,10 +58,11 @@ class Match:
         return label_of(self.nodes)
 
     @property
-    def inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[Value]:
         """The tensors that `evaluate` needs."""
         operands = (self.x, *self.norm.parameters.values())
-        return list(dict.fromkeys(tensor for each in operands for tensor in tensors_in(each)))
+        tensors = dict.fromkeys(tensor for each in operands for tensor in tensors_in(each))
+        return cast(list[Value], list(tensors))
 
     def evaluate(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
         """The float64 reference output, from the values of `inputs` by name."""

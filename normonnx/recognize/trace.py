@@ -102,6 +102,9 @@ class Trace:
                 raise NoMeaning
             return Meaning(Polynomial.of(number), ((),) * len(value.shape) + ones)
         layout = self.align((*value.shape, *(1,) * trailing), beside)
+        fill = None if value.is_constant else self.graph.constants.fill(value)
+        if fill is not None and math.isfinite(fill):
+            return Meaning(Polynomial.of(fill), layout)
         given = Given(value, tuple(filter(None, layout)), tuple(d for d in value.shape if d != 1))
         return Meaning(Polynomial.of(given), layout)
 

@@ -1,0 +1,77 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from support import command, feeds_for, op_counts
+
+import normonnx
+from normonnx.choices import Kind
+from normonnx.demo import demo_model
+
+
+@pytest.fixture
+def model(tmp_path):
+    onnx.save(demo_model(), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+def test_optimize(model, tmp_path):
+    np.savez(feeds := tmp_path / "feeds.npz", **feeds_for(demo_model()))
+    arguments = "optimize", model, "-o", (output := tmp_path / "out.onnx"), "--target", "kernels"
+    status, printed, errors = command(*arguments, "--inputs", feeds)
+    assert (status, errors) == (0, "")
+    assert "normonnx::GroupNormSilu" in printed
+    assert op_counts(onnx.load(output))["GroupNormSilu"] == 1
+    report = json.loads(command(*arguments, "--json", "--skip", "fuse")[1])
+    assert {entry["action"] for entry in report["entries"]} == {"folded", "left"}
+
+
+def test_inspect_lists_every_kind(model):
+    entries = json.loads(command("inspect", model, "--json")[1])["entries"]
+    assert sorted(entry["kind"] for entry in entries) == sorted(Kind)
+    printed = command("inspect", model)[1]
+    assert all(entry["name"] in printed for entry in entries)
+    assert "1e-05" in printed
+
+
+def test_names_stay_text(tmp_path):
+    model = normonnx.export("layer", (2, 4))
+    model.graph.node[0].name = "[/bold] :smile: \x1b[2J"
+    onnx.save(model, tmp_path / "model.onnx")
+    assert r"[/bold] :smile: \x1b[2J" in command("inspect", tmp_path / "model.onnx")[1]
+
+
+def test_export(tmp_path):
+    options = "group --shape N,8,H,W --groups 2 --activation silu --form custom"
+    assert command("export", *options.split(), "-o", tmp_path / "out.onnx")[0] == 0
+    assert op_counts(onnx.load(tmp_path / "out.onnx")) == {"GroupNormSilu": 1}
+
+
+def test_demo(tmp_path):
+    status, printed, _ = command("demo", "--save", tmp_path / "demo.onnx")
+    assert status == 0
+    assert all(kind in printed for kind in Kind)
+    assert onnx.load(tmp_path / "demo.onnx") == demo_model()
+
+
+def test_info():
+    facts = json.loads(command("info", "--json")[1])
+    assert facts["library"] == normonnx.library_path()
+    assert facts["instruction_set"] in command("info")[1]
+
+
+def test_bad_usage():
+    status, _, errors = command("optimize", "a.onnx", "-o", "b.onnx", "--target", "fastest")
+    assert status == 2
+    assert "kernels" in errors
+
+
+def test_help_imports_nothing_heavy():
+    script = [sys.executable, "-X", "importtime", "-m", "normonnx", "--help"]
+    done = subprocess.run(script, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "onnx", "onnxruntime"}
