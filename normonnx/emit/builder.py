@@ -14,6 +14,8 @@ from normonnx.tensors import FLOAT32, Formula, Operand, Tensor
 
 #: `Constant` takes a plain number from this opset on.
 SCALAR_CONSTANTS = 12
+#: A number that is repeated more often than this is repeated at run time, and not in the file.
+MOST_REPEATS = 2**16
 
 
 class Builder:
@@ -65,7 +67,10 @@ class Builder:
         return self.ints([before, value, after])
 
     def repeated(self, element: float, name: str, times: int, dtype: Any) -> str:
-        return self.constant(np.full(times, element), dtype)
+        if times <= MOST_REPEATS and not isinstance(self, FunctionBuilder):
+            return self.constant(np.full(times, element), dtype)
+        repeats = self.op("Reshape", self.number(name, times, np.int64), self.ints([1]))
+        return self.op("Tile", self.constant([element], dtype), repeats)
 
     def cast(self, name: str, source: Any, target: Any) -> str:
         if source is not None and target is not None and source == target:
@@ -140,10 +145,6 @@ class FunctionBuilder(Builder):
     def ints_around(self, before: int, name: str, value: int, after: int) -> str:
         middle = self.op("Mul", self.number(name, value, np.int64), self.ints([0, 1, 0]))
         return self.op("Add", middle, self.ints([before, 0, after]))
-
-    def repeated(self, element: float, name: str, times: int, dtype: Any) -> str:
-        repeats = self.op("Reshape", self.number(name, times, np.int64), self.ints([1]))
-        return self.op("Tile", self.constant([element], dtype), repeats)
 
     def element_type(self, dtype: Any) -> Any:
         return self.setting("dtype", 0) if dtype is None else super().element_type(dtype)

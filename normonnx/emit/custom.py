@@ -10,10 +10,10 @@ import numpy as np
 from normonnx import ops
 from normonnx.choices import Kind
 from normonnx.emit.builder import Builder
-from normonnx.emit.parts import Site, framed
+from normonnx.emit.parts import Site, filled, framed
 from normonnx.norm import OVER_AXES, Norm
-from normonnx.sizes import is_static, symbol
-from normonnx.tensors import FLOAT32, FLOAT64, Tensor, expand
+from normonnx.sizes import symbol
+from normonnx.tensors import FLOAT32, FLOAT64, Tensor
 
 
 def why_no_kernel(norm: Norm, x: Tensor) -> str | None:
@@ -100,8 +100,8 @@ def _input(site: Site, name: str) -> str:
     if isinstance(operand, np.ndarray) and operand.shape == () and norm.kind is not Kind.WEIGHT:
         # With parameters of the plain shape, ONNX Runtime can fuse the function's body again.
         dims = site.x.shape and site.x.shape[norm.axes[0] :]
-        if dims and is_static(dims) and len(dims) == len(norm.axes):
-            operand = expand(operand, dims)  # type: ignore[arg-type]
+        if dims and len(dims) == len(norm.axes):
+            operand = filled(operand, dims)
     return site.b.tensor(operand, FLOAT32, name)
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from normonnx import reference
 from normonnx.choices import Activation
-from normonnx.emit.builder import Builder
+from normonnx.emit.builder import MOST_REPEATS, Builder
 from normonnx.norm import OVER_AXES, Norm, statistics_axes
-from normonnx.sizes import Dim
-from normonnx.tensors import FLOAT32, FLOAT64, Operand, Tensor, reshape, shape_of
+from normonnx.sizes import Dim, Shape, count, is_static
+from normonnx.tensors import FLOAT32, FLOAT64, Operand, Tensor, expand, reshape, shape_of
 
 NEUTRAL = {"scale": np.ones(()), "bias": np.zeros(())}
 
@@ -73,7 +73,7 @@ class Site:
             return b.tensor(operand, dtype, name)
         if not isinstance(self.channels, int):
             channels = b.op("Gather", b.op("Shape", self.x.name), b.ints([self.channel_axis]))
-        elif isinstance(operand, np.ndarray):
+        elif isinstance(operand, np.ndarray) and self.channels <= MOST_REPEATS:
             return b.constant(np.full(self.channels, operand), dtype, name)
         else:
             channels = b.ints([self.channels])
@@ -114,6 +114,13 @@ class Site:
             case _:
                 return y
         return op("Mul", op("Mul", y, op("Add", curve, constant(1))), constant(0.5))
+
+
+def filled(operand: Operand, dims: Shape | None) -> Operand:
+    """A scalar in the shape `dims`, if that is known and small."""
+    if operand.shape == () and dims and is_static(dims) and count(dims) <= MOST_REPEATS:
+        return expand(operand, cast(tuple[int, ...], dims))
+    return operand
 
 
 def wide(dtype: Any) -> np.dtype:

@@ -10,11 +10,10 @@ import numpy as np
 
 from normonnx.choices import Kind
 from normonnx.emit.builder import Builder
-from normonnx.emit.parts import Site, framed, wide
+from normonnx.emit.parts import Site, filled, framed, wide
 from normonnx.emit.primitives import arithmetic
 from normonnx.norm import Norm
-from normonnx.sizes import is_static
-from normonnx.tensors import FLOAT16, FLOAT64, Operand, Tensor, calculate, expand, tensors_in
+from normonnx.tensors import FLOAT16, FLOAT64, Operand, Tensor, calculate, tensors_in
 
 #: The opset that brought each kind's op. Opsets 18 to 20 have a deprecated GroupNormalization.
 FIRST_OPSET = {Kind.LAYER: 17, Kind.GROUP: 21, Kind.RMS: 23}
@@ -79,9 +78,7 @@ def _over_trailing_axes(site: Site, epsilon: float) -> str:
     inside, outside = _split_affine(site, all(_rank(site, n) <= -axis for n in ("scale", "bias")))
     inputs = [x.name]
     for name in ("scale", "bias") if "bias" in inside.norm.parameters else ("scale",):
-        operand, dims = inside.operand(name), x.shape and x.shape[axis:]
-        if operand.shape == () and dims and is_static(dims):
-            operand = expand(operand, dims)  # type: ignore[arg-type]
+        operand = filled(inside.operand(name), x.shape and x.shape[axis:])
         inputs.append(b.tensor(operand, x.dtype, name))
         if operand.shape == ():
             inputs[-1] = b.op("Expand", inputs[-1], b.op("Shape", x.name, start=axis))

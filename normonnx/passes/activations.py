@@ -8,7 +8,7 @@ from normonnx.passes.probe import Probe
 from normonnx.passes.report import HARD_SWISH, Action, Entry
 from normonnx.passes.rewriter import Rewriter, outcome
 from normonnx.recognize.activations import Activated, activations_of
-from normonnx.tensors import FLOAT16, FLOAT32
+from normonnx.tensors import FLOAT16, FLOAT32, is_float
 
 _HARD_SWISH_OPSET = 14
 _CURVES = ("Clip", "Relu", "Erf", "Tanh")
@@ -21,7 +21,7 @@ def spelled_activations(rewriter: Rewriter) -> list[Activated]:
     for node in graph.nodes():
         value = node.inputs[0] if node.op in _CURVES and node.inputs else None
         for _ in range(6):
-            if value is None or value.is_constant:
+            if value is None or value.is_constant or not is_float(value.dtype):
                 break
             if len(value.readers) > 1:
                 roots[value] = None

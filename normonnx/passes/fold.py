@@ -121,11 +121,12 @@ def _longest_after(rewriter: Rewriter, layer: Linear, objections: Objections) ->
 
 def _moved_axis(node: Node, axis: int) -> int | None:
     before, after = node.inputs[0].shape, node.output.shape
-    if before is None or after is None or node.op not in (*VIEWS, "Identity"):
+    if not before or not after or -axis > len(before) or node.op not in (*VIEWS, "Identity"):
         return None
     if node.op == "Transpose":
         order = list(node.attributes.get("perm", range(len(before))[::-1]))
-        return order.index(len(before) + axis) - len(after)
+        is_valid = sorted(order) == list(range(len(before)))
+        return order.index(len(before) + axis) - len(after) if is_valid else None
     return next(
         (
             moved

@@ -124,7 +124,7 @@ def _probe(match: Match) -> Probe:
             sizes.setdefault(shape[axis], size)  # type: ignore[arg-type]
     free = set(range(len(shape))) - spanned.keys() if root.shape == match.x.shape else set()
     deviations = (1.0, math.sqrt(norm.epsilon)) if 1e-30 < norm.epsilon < 0.1 else (1.0,)
-    return Probe(match.context, dict.fromkeys(data, shape), free, sizes, deviations)  # type: ignore[arg-type]
+    return Probe(match.context, dict.fromkeys(data, shape), free, sizes, deviations)
 
 
 def _spanned_axes(match: Match, rank: int) -> dict[int, int]:

@@ -166,7 +166,7 @@ def _sizes_to_try(
     for size, number in probe.sizes.items():
         for name in symbols(size):
             numbers[name] = number if len(size.powers) == 1 and size.factor == 1 else 1
-        if (found := substitute(size, numbers)) != number:
+        if symbols(size) and (found := substitute(size, numbers)) not in (0, number):
             numbers[min(symbols(size))] = max(int(number / found), 1)
     real = {value: _fixed(shape, numbers) for value, shape in random.items()}
     small = real | {
@@ -215,7 +215,7 @@ def _noise(value: Value, shape: tuple[int, ...], seed: int, deviation: float | N
         raise ModelError(f"the type of {value.name!r} is not known")
     normal = np.resize(_pool()[(seed * 4099) % (_POOL_SIZE // 2) :][: math.prod(shape)], shape)
     if not is_float(value.dtype) and deviation is None:
-        return (normal > 0).astype(value.dtype)
+        return np.asarray(normal > 0, value.dtype)
     if deviation is None:
         return np.asarray(np.abs(normal) / 2 + 0.5)
     # Pure noise has the same statistics over any axes, so each axis gets offsets of its own.

@@ -30,7 +30,10 @@ def _fold(rewriter: Rewriter, match: Match) -> str | None:
     if any(array is None for array in values.values()):
         return "its input cannot be computed"
     with np.errstate(all="ignore"):
-        weight = match.evaluate(values)  # type: ignore[arg-type]
+        try:
+            weight = match.evaluate(values)  # type: ignore[arg-type]
+        except ValueError as error:
+            return f"its parameters do not fit its input: {error}"
         while (view := nodes[-1].output.sole_reader()) and _is_reshape(view):
             nodes.append(view)
             weight = weight.reshape(view.output.dims)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
@@ -73,6 +74,8 @@ def read_stored(graph: Graph, node: Node, rank: int | None = None) -> Match | No
     x, *values = node.inputs
     rank = x.rank or rank
     if not rank or rank < 2 or not is_float(x.dtype) or any(v.rank != 1 for v in values):
+        return None
+    if not math.isfinite(node.attributes.get("epsilon", 0.0)):
         return None
     if len({v.shape for v in values if isinstance(v.shape[0], int)}) > 1:
         return None

@@ -39,8 +39,10 @@ def read_custom(graph: Graph, node: Node) -> Match | NearMiss:
         if not fits:
             return NearMiss([node], "its input does not have the axes that it needs")
         axes = [axis % x.rank for axis in axes]
-    if given.get("num_groups", 1) < 1 or (op.kind in OVER_AXES and not axes):
-        return NearMiss([node], "its attributes do not follow the specification")
+    has_axes = op.kind not in OVER_AXES or 0 < len(axes) == len(set(axes))
+    is_empty = any(0 in (value.shape or ()) for value in node.inputs[1:])
+    if given.get("num_groups", 1) < 1 or not has_axes or is_empty:
+        return NearMiss([node], "its attributes or parameters do not follow the specification")
 
     parameters: dict[str, Operand] = {}
     for name, value in zip(op.parameters, node.inputs[1:], strict=True):
