@@ -1,7 +1,7 @@
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 
-.PHONY: demo test lint setup setup-bench
+.PHONY: demo test test-install test-oldest lint setup setup-runtimes setup-bench
 
 demo: setup
 	$(VENV)/bin/normonnx demo
@@ -9,8 +9,19 @@ demo: setup
 test: setup
 	$(PYTHON) -m pytest -q -n 2
 
+test-install: setup
+	$(PYTHON) tests/check_install.py $(WAYS)
+
+# Each `name>=version` of the dependencies, as `name==version`.
+oldest = $(shell sed -n '/^dependencies/,/]/s/>=/==/p' pyproject.toml | tr -d ,)
+
+test-oldest: setup
+	$(PYTHON) -m pip install -q --no-deps --upgrade --target build/oldest $(oldest)
+	PYTHONPATH=$(abspath build/oldest) NORMONNX_EXAMPLES=30 \
+		$(PYTHON) -m pytest -q -n 2 --ignore tests/cuda --ignore tests/kernels
+
 lint: setup
-	$(PYTHON) -m pip install -q ruff mypy clang-format
+	$(call install_extra,lint)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -23,7 +34,14 @@ $(VENV)/installed: pyproject.toml $(shell find custom_ops -type f)
 	$(PYTHON) -m pip install -q -e ".[test]"
 	touch $@
 
+# $(call install_extra,name), without building the library again.
+install_extra = $(PYTHON) -m pip install -q "normonnx[$(1)]"
+
+setup-runtimes: setup
+	$(call install_extra,openvino)
+	$(call install_extra,tract)
+
 setup-bench: setup
-	$(PYTHON) -m pip install -q -e ".[test,bench]"
+	$(call install_extra,bench)
 
 -include custom_ops/cpu.mk custom_ops/cuda/cuda.mk

@@ -2,7 +2,7 @@ import json
 
 import onnx
 import pytest
-from support import noise, parse
+from support import command, noise, parse
 
 import normonnx
 
@@ -18,14 +18,14 @@ def test_a_model_of_one_norm_spends_all_its_time_in_it(form):
         assert each.speedup == result.versions[0].seconds / each.seconds
 
 
-def test_the_command_on_a_model_without_norms(cli, tmp_path):
+def test_the_command_on_a_model_without_norms(tmp_path):
     text = "g (float[N, 8] x) => (float[N, 8] y) { [NormalName] y = MatMul(x, w) }"
     onnx.save(parse(text, w=noise(8, 8)), path := tmp_path / "model.onnx")
     arguments = "bench", path, "--shape", "N=5", "--seconds", "0.01"
-    report = json.loads(cli(*arguments, "--json")[1])
+    report = json.loads(command(*arguments, "--json")[1])
     assert report["shapes"] == {"x": [5, 8]}
     assert [each["norm_share"] for each in report["versions"]] == [0, 0, 0]
-    assert "time in norms" in cli(*arguments)[1]
+    assert "time in norms" in command(*arguments)[1]
 
 
 @pytest.mark.parametrize("options", [{"threads": -1}, {"seconds": 0}, {"inputs": {"z": 1}}])

@@ -9,6 +9,7 @@ from onnx import numpy_helper
 from support import (
     FORMS,
     assert_close,
+    command,
     noise,
     parse,
     random_parameters,
@@ -189,19 +190,19 @@ def test_preprocessing_is_no_norm_to_calibrate():
         calibrated(parse(text, **statistics(3)), batches([4], 3))
 
 
-def test_the_command(cli, tmp_path):
+def test_the_command(tmp_path):
     onnx.save(chain(), source := tmp_path / "model.onnx")
     xs, output = batches([4, 3], 4, 5), tmp_path / "out.onnx"
     for index, x in enumerate(xs):
         np.savez(tmp_path / f"{index}.npz", x=x)
     arguments = "calibrate", source, "--data", tmp_path, "-o", output
-    assert "Norms calibrated: 3. Batches: 2." in cli(*arguments)[1]
-    assert json.loads(cli(*arguments, "--json")[1])["batches"] == 2
+    assert "Norms calibrated: 3. Batches: 2." in command(*arguments)[1]
+    assert json.loads(command(*arguments, "--json")[1])["batches"] == 2
     model = onnx.load(output)
     assert_statistics(stored(model, model.graph.node[0]), estimate(xs))
 
     np.savez(tmp_path / "2.npz", x=xs[0] * np.nan)
-    status, _, err = cli(*arguments)
+    status, _, err = command(*arguments)
     assert status == 2
     assert "2.npz" in err
     assert onnx.load(output) == model

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 import onnx
 import pytest
-from support import noise, parse, statistics
+from support import command, noise, parse, statistics
 
 NAME = "<script>alert(1)</script> [bold]é"
 
@@ -21,23 +21,23 @@ def models(tmp_path, monkeypatch):
         onnx.save(model, path)
 
 
-def test_a_pass(cli):
-    status, out, err = cli("validate", "a.onnx", "--shape", "N=3")
+def test_a_pass():
+    status, out, err = command("validate", "a.onnx", "--shape", "N=3")
     assert (status, err) == (0, "")
     assert "ort-cpu: passed" in out
     assert NAME in out
 
 
-def test_a_failure_says_how_far_where_and_why(cli):
-    status, out, _ = cli("validate", "b.onnx", "--against", "a.onnx")
+def test_a_failure_says_how_far_where_and_why():
+    status, out, _ = command("validate", "b.onnx", "--against", "a.onnx")
     assert status == 1
     for part in ("is off by", "element [", "It passes at", NAME, "epsilon is 0.06, and was 0.05"):
         assert part in out
-    assert cli("validate", "b.onnx", "--against", "a.onnx", "--tolerance", "0.1")[0] == 0
+    assert command("validate", "b.onnx", "--against", "a.onnx", "--tolerance", "0.1")[0] == 0
 
 
-def test_json(cli):
-    status, out, _ = cli("validate", "b.onnx", "--against", "a.onnx", "--json")
+def test_json():
+    status, out, _ = command("validate", "b.onnx", "--against", "a.onnx", "--json")
     report = json.loads(out, parse_constant=pytest.fail)
     assert (status, report["passed"]) == (1, False)
     against, runtime = report["verdicts"]
@@ -45,8 +45,8 @@ def test_json(cli):
     assert (runtime["name"], runtime["norms"][0]["name"]) == ("ort-cpu", NAME)
 
 
-def test_the_page_is_self_contained_and_names_stay_text(cli, tmp_path):
-    cli("validate", "b.onnx", "--against", "a.onnx", "--html", "report.html")
+def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
+    command("validate", "b.onnx", "--against", "a.onnx", "--html", "report.html")
     tags, links, texts, parser = [], [], [], HTMLParser()
 
     def start(tag, attributes):
@@ -73,18 +73,18 @@ def test_the_page_is_self_contained_and_names_stay_text(cli, tmp_path):
         (["unknown.onnx"], "cannot run"),
     ],
 )
-def test_bad_input(cli, arguments, message):
+def test_bad_input(arguments, message):
     np.savez("wide.npz", x=noise(2, 4).astype(np.float64))
     text = "g (float[2] x) => (float[2] y) { y = acme.Mystery(x) }"
     onnx.save(parse(text, domains=', "acme" : 1'), "unknown.onnx")
-    status, _, err = cli("validate", *arguments)
+    status, _, err = command("validate", *arguments)
     assert status == 2
     assert message in err
     assert len(err.splitlines()) == 1
 
 
-def test_nothing_compared_is_no_pass(cli):
+def test_nothing_compared_is_no_pass():
     np.savez("empty.npz", x=noise(0, 4))
-    status, _, err = cli("validate", "a.onnx", "--inputs", "empty.npz")
+    status, _, err = command("validate", "a.onnx", "--inputs", "empty.npz")
     assert status == 1
     assert "nothing could be compared" in err
