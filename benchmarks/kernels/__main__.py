@@ -13,9 +13,9 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from benchmarks.kernels import report
+from benchmarks.kernels import report, workloads
 from benchmarks.kernels.contenders import Contest, keep_freed_memory
-from benchmarks.kernels.workloads import SETS, Workload
+from benchmarks.kernels.workloads import Workload
 from normonnx.runtime.library import instruction_set
 from normonnx.timing import time_interleaved
 
@@ -32,16 +32,17 @@ def machine() -> str:
 
 
 def main(
-    sets: Annotated[str, typer.Option(help="Sets of workloads.")] = ",".join(SETS),
+    sets: Annotated[str, typer.Option(help="Sets of workloads.")] = "main,drawn,apart",
+    seed: Annotated[int, typer.Option(help="Of the drawn set.")] = 1,
     threads: Annotated[str, typer.Option(help="Thread counts.")] = "1,2",
     seconds: Annotated[float, typer.Option(help="Per contender and workload.")] = 0.2,
     torch_compile: Annotated[bool, typer.Option(help="Add its column to the main set.")] = True,
     output: Annotated[Path, typer.Option(help="For the JSON.")] = Path("build/kernels.json"),
     chart: Annotated[Path | None, typer.Option(help="For a chart of the main set.")] = None,
 ) -> None:
-    chosen = sets.split(",")
-    if not set(chosen) <= SETS.keys() or (chart and "main" not in chosen):
-        raise typer.BadParameter(f"choose from {', '.join(SETS)}; a chart needs main")
+    chosen, known = sets.split(","), workloads.sets(seed)
+    if not set(chosen) <= known.keys() or (chart and "main" not in chosen):
+        raise typer.BadParameter(f"choose from {', '.join(known)}; a chart needs main")
     keep_freed_memory()
     console = Console(width=160)
     results: dict[str, dict[int, list[report.Result]]] = {name: {} for name in chosen}
@@ -49,7 +50,7 @@ def main(
         compiled = torch_compile and name == "main"
         for count in map(int, threads.split(",")):
             found = results[name][count] = [
-                measure(w, count, seconds, compiled) for w in SETS[name]
+                measure(w, count, seconds, compiled) for w in known[name]
             ]
             console.print(f"Set: {name}. Threads: {count}. Machine: {machine()}.")
             console.print(report.table(found, with_mean=name != "apart"))

@@ -19,7 +19,7 @@ from benchmarks.kernels.workloads import Workload
 from normonnx.timing import time_interleaved
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its stub, which sends nothing.
-import openvino as ov
+import openvino as ov  # noqa: E402
 
 Call = Callable[[], object]
 

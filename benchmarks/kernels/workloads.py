@@ -90,4 +90,25 @@ _APART = [
     Workload("rms", (1, 4096)),
 ]
 
-SETS = {"main": _MAIN, "apart": _APART}
+_CHANNELS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 960, 1024)
+_WIDTHS = {
+    "layer": (64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280),
+    "rms": (512, 576, 768, 896, 1024, 1536, 2048, 2560, 3072, 4096, 5120),
+}
+
+
+def _redraw(workload: Workload, rng: np.random.Generator) -> Workload:
+    """The same op on a random shape that has between half and twice as many elements."""
+    size = np.prod(workload.shape) * 2 ** rng.uniform(-1, 1)
+    if len(workload.shape) == 2:
+        width = int(rng.choice(_WIDTHS[workload.kind]))
+        return replace(workload, shape=(round(size / width), width))
+    samples, channels = int(rng.choice((1, 1, 2, 4))), int(rng.choice(_CHANNELS))
+    rank = len(workload.shape) - 2
+    side = round((size / samples / channels) ** (1 / rank))
+    return replace(workload, shape=(samples, channels, *[side] * rank))
+
+
+def sets(seed: int) -> dict[str, list[Workload]]:
+    rng = np.random.default_rng(seed)
+    return {"main": _MAIN, "drawn": [_redraw(w, rng) for w in _MAIN], "apart": _APART}

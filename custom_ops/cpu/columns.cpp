@@ -45,8 +45,11 @@ void normalize_strip(const Job& job, int64_t outer, int64_t column, int64_t widt
 void run_strips(const Job& job) {
   const Problem& p = job.p;
   const int64_t widest = std::clamp(kStripSize / p.middle, kMinStripWidth, Tile::kCapacity) & -16;
-  const int64_t strips = ceil_div(p.inner, widest);
-  const int64_t width = std::min(p.inner, ceil_div(p.inner, strips * 16) * 16);
+  // An even number of them, where there are too few samples to balance two threads.
+  const int64_t multiple = p.outer == 1 && p.inner >= 128 && p.size() >= 2 * kTaskSize ? 2 : 1;
+  const int64_t wanted = multiple * ceil_div(p.inner, multiple * widest);
+  const int64_t width = std::min(p.inner, ceil_div(p.inner, wanted * 16) * 16);
+  const int64_t strips = ceil_div(p.inner, width);
   const int64_t per_task = how_many(kTaskSize, width * p.middle);
   job.parallel(p.outer * strips, per_task, [&](int64_t first, int64_t count) {
     for (int64_t i = first; i < first + count; ++i) {

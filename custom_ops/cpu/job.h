@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <thread>
 
 #include "common/backend.h"
 #include "cpu/loops.h"
@@ -30,6 +31,14 @@ void for_ranges(int64_t begin, int64_t end, int64_t most, Step step) {
   for (int64_t first = begin; first < end; first += most) step(first, std::min(most, end - first));
 }
 
+// How many pieces the pool gets for `tasks`. It hands each out through a contended counter, so
+// there are only a few for each core.
+inline int64_t shares_of(int64_t tasks) {
+  static const int64_t most =
+      std::clamp<int64_t>(4 * std::thread::hardware_concurrency(), 2, Chunks::kMaxCount);
+  return tasks < most ? std::max<int64_t>(1, tasks & -2) : most;
+}
+
 inline Affine<double> unit_map(const Problem& p, const Moments<double>& moments) {
   return {moments.mean, normalizer(p, moments), 0};
 }
@@ -43,22 +52,23 @@ struct Job {
   // Calls task(first, count) on ranges of at most `most` that cover [0, total), in parallel.
   template <class Task>
   void parallel(int64_t total, int64_t most, Task task) const {
-    auto run = [&](size_t index) {
-      const int64_t first = static_cast<int64_t>(index) * most;
-      task(first, std::min(most, total - first));
+    const int64_t tasks = ceil_div(total, most), shares = shares_of(tasks);
+    auto run = [&](size_t share) {
+      const int64_t begin = tasks * share / shares * most,
+                    end = tasks * (share + 1) / shares * most;
+      for_ranges(begin, std::min(end, total), most, task);
 #ifdef __SSE2__
       if (traffic == Traffic::Streamed)
         _mm_sfence();  // Streamed stores are not ordered like others.
 #endif
     };
-    const size_t count = ceil_div(total, most);
-    if (count > 1 && resources.parallel_for) {
-      const auto call = [](void* data, size_t index) {
-        (*static_cast<decltype(run)*>(data))(index);
+    if (shares > 1 && resources.parallel_for) {
+      const auto call = [](void* data, size_t share) {
+        (*static_cast<decltype(run)*>(data))(share);
       };
-      resources.parallel_for(resources.pool, call, &run, count);
+      resources.parallel_for(resources.pool, call, &run, shares);
     } else {
-      for (size_t index = 0; index < count; ++index) run(index);
+      for (int64_t share = 0; share < shares; ++share) run(share);
     }
   }
 };

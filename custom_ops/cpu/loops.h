@@ -97,7 +97,7 @@ constexpr int64_t kMaxBatch = 64;
 NORMONNX_INLINE int64_t spans_per_batch(const Problem& p) {
   if (has_wide_rows(p)) return kWideRowBatch;
   int64_t batch = kMaxBatch;
-  while (batch > 1 && batch * span_length(p) > 3072) batch /= 2;
+  while (batch > 1 && batch * span_length(p) > 2048) batch /= 2;
   return batch;
 }
 

@@ -10,7 +10,7 @@ constexpr int64_t kMaxPieces = 256;
 
 void run_whole_spans(const Job& job, int64_t count, int64_t length) {
   const int64_t batch = spans_per_batch(job.p), batches = ceil_div(count, batch);
-  const int64_t wanted = std::clamp<int64_t>(count * length / kTaskSize, 1, Chunks::kMaxCount);
+  const int64_t wanted = shares_of(count * length / kTaskSize);
   Chunks chunks{count, batch * ceil_div(batches, wanted)};
   job.parallel(ceil_div(count, chunks.spans_per_chunk), 1, [&](int64_t chunk, int64_t) {
     Stretch spans(chunks, chunk);

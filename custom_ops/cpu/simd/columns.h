@@ -33,7 +33,7 @@ void measure_columns(const Problem& p, const Block& strip, Tile& tile) {
 
   for (bool may_retry = true;; may_retry = false) {
     Sums<kCentred> totals[Tile::kCapacity / kLanes];
-    for_bands<4>(block.count, [&](int64_t first, auto rows) NORMONNX_LAMBDA {
+    for_bands<8>(block.count, [&](int64_t first, auto rows) NORMONNX_LAMBDA {
       for_vectors(0, block.length, [&](int64_t j, auto lanes) NORMONNX_LAMBDA {
         totals[size_t(j) / kLanes].template add_several<rows.value>(
             x + first * block.stride + j, block.stride, load(tile.centre + j), lanes);

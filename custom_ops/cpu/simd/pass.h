@@ -33,9 +33,7 @@ using RunPass = void(const Problem&, const Pass<T>&);
 
 template <bool kCentred, class T, Activation kActivation>
 void pass_over_rows(const Problem& p, const Pass<T>& pass) {
-  alignas(Vec) float buffers[2][kStep];
-  const RowParameter scale(pass.scale, p.scale.stride, buffers[0]);
-  const RowParameter bias = kCentred ? RowParameter(pass.bias, p.bias.stride, buffers[1]) : scale;
+  const float *const scale = pass.scale, *const bias = pass.bias;
   const Activate<kActivation> activate(p, 0);
   const Traffic traffic = pass.traffic;
   const Extent extent(pass.length);
@@ -59,20 +57,22 @@ void pass_over_groups(const Problem& p, const Pass<T>& pass) {
   const Extent extent(pass.length);
   const T *x = pass.x, *upcoming = pass.upcoming;
   T* y = pass.y;
-  for (int64_t i = 0, plane = 0; i < pass.spans; ++i) {
-    Sums<true> sums;
-    const int64_t end = plane + pass.runs;
-    do {
-      PlaneMap map(pass.tile->map(pass.entry + i));
-      const Vec scale = pass.scale[plane];
-      map.scale *= scale;
-      map.shift = xsimd::fma(map.shift, scale, Vec(pass.bias[plane]));
-      walk(extent, Meter<true, T>{upcoming, pass.pivots[i], sums},
-           Writer{x, y, upcoming, traffic, map, Activate<kActivation>(p, pass.channel + plane)});
-      x += pass.length, y += pass.length, upcoming += pass.length;
-    } while (++plane < end);
+  Sums<true> sums;
+  for (int64_t i = 0, plane = 0, end = pass.runs;;) {
+    const Affine<float> unit = pass.tile->map(pass.entry + i);
+    PlaneMap map(unit);
+    const Vec scale = pass.scale[plane];
+    map.scale *= scale;
+    map.shift = xsimd::fma(map.shift, scale, Vec(pass.bias[plane]));
+    walk(extent, Meter<true, T>{upcoming, pass.pivots[i], sums},
+         Writer{x, y, upcoming, traffic, map, Activate<kActivation>(p, pass.channel + plane)});
+    x += pass.length, y += pass.length, upcoming += pass.length;
+    if (++plane < end) continue;
     pass.sums[i] = sums.sum;
     pass.squares[i] = sums.squares;
+    if (++i == pass.spans) return;
+    sums = {};
+    end += pass.runs;
   }
 }
 

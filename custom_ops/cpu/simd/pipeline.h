@@ -74,8 +74,18 @@ class Pipeline {
       slice_begin_ = outer * groups;
       slice_end_ = slice_begin_ + groups;
     }
-    scale_ = p_.scale.slice(outer);
-    bias_ = kCentred ? p_.bias.slice(outer) : scale_;
+    scale_ = values_of(p_.scale, outer, repeated_[0]);
+    bias_ = kCentred ? values_of(p_.bias, outer, repeated_[1]) : scale_;
+  }
+
+  // A parameter that is constant along a row is repeated, for as long as a pass can be.
+  NORMONNX_INLINE const float* values_of(const Parameter& parameter, int64_t outer,
+                                         float* repeated) const {
+    if (parameter.stride) return parameter.slice(outer);
+    const Vec value = *parameter.slice(outer);
+    for (int64_t i = 0, end = std::min(length_, kMaxFloatSum); i < end; i += kLanes)
+      store(repeated + i, value);
+    return repeated;
   }
 
   NORMONNX_INLINE void aim_tile(int64_t written, int64_t measured, int64_t slot) {
@@ -156,6 +166,7 @@ class Pipeline {
   const float *scale_ = nullptr, *bias_ = nullptr;
 
   Pass<T> pass_;
+  alignas(Vec) float repeated_[2][kMaxFloatSum];
   Tile tile_;
   Vec sums_[2 * kMaxBatch], squares_[2 * kMaxBatch];
 };

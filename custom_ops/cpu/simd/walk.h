@@ -22,10 +22,11 @@ struct Extent {
 // A side has step(at) for kUnroll whole vectors, and vector(at, lanes) for one.
 template <class... Sides>
 NORMONNX_INLINE void walk(const Extent& extent, Sides&&... sides) {
-  int64_t at = 0;
-  for (; at < extent.steps_end; at += kStep) (sides.step(at), ...);
-  for (; at < extent.vectors_end; at += kLanes) (sides.vector(at, Whole{}), ...);
-  if (extent.rest.count) (sides.vector(at, extent.rest), ...);
+  for (int64_t at = 0; at < extent.steps_end; at += kStep) (sides.step(at), ...);
+  for (int64_t at = extent.steps_end; at < extent.vectors_end; at += kLanes) {
+    (sides.vector(at, Whole{}), ...);
+  }
+  if (extent.rest.count) (sides.vector(extent.vectors_end, extent.rest), ...);
 }
 
 // Shorter runs gain less from aligned stores than they pay for a second partial vector.

@@ -36,7 +36,7 @@ struct Writer {
   NORMONNX_INLINE void step(int64_t at) const {
     Vec v[kUnroll];
     NORMONNX_UNROLLED for (int64_t i = 0; i < kUnroll; ++i) {
-      v[i] = activate(map(load(x + at + i * kLanes, Whole{}), at, i * kLanes, Whole{}));
+      v[i] = activate(map(load(x + at + i * kLanes, Whole{}), at + i * kLanes, Whole{}));
     }
     const auto store_all = [&](auto lanes) NORMONNX_LAMBDA {
       NORMONNX_UNROLLED for (int64_t i = 0; i < kUnroll; ++i)
@@ -52,7 +52,7 @@ struct Writer {
 
   template <class Lanes>
   NORMONNX_INLINE void vector(int64_t at, Lanes lanes) const {
-    const Vec v = activate(map(load(x + at, lanes), at, 0, lanes));
+    const Vec v = activate(map(load(x + at, lanes), at, lanes));
     if constexpr (std::is_same_v<Lanes, Whole>) {
       if (__builtin_expect(traffic == Traffic::Streamed, 0)) return store(y + at, v, Streamed{});
     }
@@ -69,36 +69,18 @@ struct Writer {
 template <class T, class Map, class Activate>
 Writer(const T*, T*, const T*, Traffic, Map, Activate) -> Writer<T, Map, Activate>;
 
-// A parameter along a row. One that is constant there is read from a filled buffer by masking the
-// index, so that one loop serves both cases.
-struct RowParameter {
-  const float* values;
-  int64_t mask;
-
-  NORMONNX_INLINE RowParameter(const float* first, int64_t stride, float (&buffer)[kStep])
-      : values(stride ? first : buffer), mask(-stride) {
-    if (stride) return;
-    NORMONNX_UNROLLED for (int64_t i = 0; i < kStep; i += kLanes) store(buffer + i, Vec(*first));
-  }
-
-  template <class Lanes>
-  NORMONNX_INLINE Vec at(int64_t step, int64_t within, Lanes lanes) const {
-    return load(values + (step & mask) + within, lanes);
-  }
-};
-
 // The uncentred norms have no bias either.
 template <bool kCentred>
 struct RowMap {
   PlaneMap unit;
-  RowParameter scale, bias;
+  const float *scale, *bias;
 
   template <class Lanes>
-  NORMONNX_INLINE Vec operator()(Vec x, int64_t step, int64_t within, Lanes lanes) const {
+  NORMONNX_INLINE Vec operator()(Vec x, int64_t at, Lanes lanes) const {
     if constexpr (kCentred) {
-      return xsimd::fma(unit(x), scale.at(step, within, lanes), bias.at(step, within, lanes));
+      return xsimd::fma(unit(x), load(scale + at, lanes), load(bias + at, lanes));
     } else {
-      return x * unit.scale * scale.at(step, within, lanes);
+      return x * unit.scale * load(scale + at, lanes);
     }
   }
 };
@@ -118,7 +100,7 @@ void write_planes(const Problem& p, const Block& planes, const Tile& tile, int64
                     PlaneMap(tile.map(i)),
                     Activate<kActivation>(p, channel)};
     };
-    const int64_t head = head_of(start, block.length);
+    const int64_t head = std::min(block.length, head_of(start, p.inner));
     if (head) from(start).vector(0, Part{head});
     walk(Extent(block.length - head), from(start + head));
     if (++channel == p.middle) channel = 0;
@@ -130,8 +112,8 @@ NORMONNX_APART void add_residual(const Problem& p, int64_t start, int64_t length
   const T* const x = static_cast<const T*>(p.x) + start;
   const T* const residual = static_cast<const T*>(p.residual) + start;
   T* const sum = static_cast<T*>(const_cast<void*>(source_of(p))) + start;
-  const auto add = [&](Vec v, int64_t step, int64_t within, auto lanes)
-                       NORMONNX_LAMBDA { return v + load(residual + step + within, lanes); };
+  const auto add = [&](Vec v, int64_t at, auto lanes)
+                       NORMONNX_LAMBDA { return v + load(residual + at, lanes); };
   walk(Extent(length), Writer{x, sum, x, Traffic::Cached, add, Activate<Activation::None>(p, 0)});
 }
 
