@@ -13,7 +13,7 @@ test-install: setup
 	$(PYTHON) tests/check_install.py $(WAYS)
 
 # Each `name>=version` of the dependencies, as `name==version`.
-oldest = $(shell sed -n '/^dependencies/,/]/s/>=/==/p' pyproject.toml | tr -d ,)
+oldest = $(shell sed -En '/^dependencies/,/]/s/ *"(.*)>=([0-9.]*).*/\1==\2/p' pyproject.toml)
 
 test-oldest: setup
 	$(PYTHON) -m pip install -q --no-deps --upgrade --target build/oldest $(oldest)
