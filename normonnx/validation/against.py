@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from normonnx.errors import InputError, ValidationError
+from normonnx.errors import InputError, ModelError, ValidationError
 from normonnx.graph.load import Model
 from normonnx.progress import track
 from normonnx.validation.baseline import Baseline
@@ -36,9 +37,11 @@ class OutputChecks:
                 worst[check.name] = worse(worst.get(check.name, check), check)
         checks = list(worst.values())
         excused = [check for check in checks if check.status is Status.NOT_COMPARABLE]
-        if excused and rival is not self._original:
+        if excused:
             rivals = Rivals(self._baseline, rival, runner, self._feeds, excused[0].feeds)
-            checks += rivals.last_comparable([check.name for check in excused], self._tolerance)
+            # A runtime that ran the model may still refuse further outputs.
+            with suppress(ModelError):
+                checks += rivals.last_comparable([each.name for each in excused], self._tolerance)
         for index, check in enumerate(checks):
             if check.failed:
                 rivals = Rivals(self._baseline, rival, runner, self._feeds, check.feeds)

@@ -24,11 +24,14 @@ from normonnx.validation.taps import Subject
 
 Results = Mapping[str, Any]
 
-_SHAKEN_RUNS = 3
+#: Before a tensor is blamed. A near tie at a Round or an ArgMax flips in under half of the runs.
+_SHAKEN_RUNS = 20
 #: How many times further than in a shaken run a sound result may be from the baseline.
 _MARGIN = 4
 #: A tensor that would need a larger tolerance is chaotic.
 _LARGEST_TOLERANCE = 0.1
+#: How many times more integers than in a shaken run may differ: float32's tolerance over a shake.
+_MORE_FLIPS = 200
 
 
 class Baseline:
@@ -43,6 +46,7 @@ class Baseline:
         expected: Results,
         tolerance: float | None,
         widen: bool = True,
+        runs: int = _SHAKEN_RUNS,
     ) -> dict[str, Check]:
         """Compare each expected tensor. `widen` allows for rounding on top of the tolerance."""
         checks = {}
@@ -55,12 +59,13 @@ class Baseline:
         if not doubted:
             return checks
         run = open_baseline(self.subject.exposing(doubted, self._shaken))
-        for _ in range(_SHAKEN_RUNS):
+        for _ in range(runs):
             results = run(feeds)
             for name in doubted:
                 got, wanted, check = as_array(found[name]), as_array(expected[name]), checks[name]
-                share = compare(name, "", results[name], wanted).error or 0.0
-                if _is_chaos(check, share, got, wanted):
+                moved = as_array(results[name])
+                share = compare(name, "", moved, wanted).error or 0.0
+                if share * _MARGIN > _LARGEST_TOLERANCE and _is_like(got, moved, wanted):
                     size = f"moves it by {share:.2g} of its largest value"
                     how = size if math.isfinite(share) else "changes it"
                     checks[name] = check.excused(f"it is chaotic: rounding alone {how}")
@@ -100,8 +105,13 @@ class Baseline:
         return shaken(self.subject.graph.model)
 
 
-def _is_chaos(check: Check, movement: float, found: np.ndarray, expected: np.ndarray) -> bool:
+def _is_like(found: np.ndarray, moved: np.ndarray, expected: np.ndarray) -> bool:
     """Chaos can change a shape, but it explains no NaN, and no error far beyond its own size."""
-    is_gradual = is_float(expected.dtype) and found.shape == expected.shape
-    is_explained = not is_gradual or (check.error or 0) < _MARGIN**2 * movement
-    return movement * _MARGIN > _LARGEST_TOLERANCE and is_explained
+    if found.shape != expected.shape:
+        return True
+    if is_float(expected.dtype):
+        error, movement = (compare("", "", each, expected).error or 0 for each in (found, moved))
+        return error < _MARGIN**2 * movement
+    if moved.shape != expected.shape:
+        return True
+    return bool((found != expected).sum() <= _MORE_FLIPS * (moved != expected).sum())

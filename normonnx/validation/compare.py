@@ -155,4 +155,4 @@ def _element(found: np.ndarray, expected: np.ndarray, position: Any) -> str:
         f"{float(each.flat[position]):.7g}" if is_float(each.dtype) else str(each.flat[position])
         for each in (found, expected)
     )
-    return f"element {index} is {got}, not {wanted}"
+    return f"{f'element {index}' if index else 'it'} is {got}, not {wanted}"

@@ -25,6 +25,8 @@ from normonnx.validation.taps import Subject
 _SAMPLE = 96
 #: A difference may grow on its way, so inner tensors get a tolerance this many times tighter.
 _TIGHTER = 4
+#: Shaken runs in a search, where the verdict is settled and most tensors do differ.
+_RUNS = 3
 
 
 class Rivals:
@@ -55,7 +57,7 @@ class Rivals:
                 if _is_cured(check, found[check.name], wanted):
                     return self._blame_fusion(check, sample, wanted)
                 tolerance = min(check.tolerance or 0, check.error or 0) / _TIGHTER or None
-                known |= self._baseline.judge(self._feeds, found, expected, tolerance)
+                known |= self._baseline.judge(self._feeds, found, expected, tolerance, runs=_RUNS)
         first = known[self._suspects(check.name, known)[-1]]
         node = self._values[first.name].producer
         if node is None:

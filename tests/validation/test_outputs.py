@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TARGETS, noise, parse, positive, statistics
+from support import TARGETS, noise, parse, positive, run, statistics
 
 import normonnx
 from normonnx.graph.load import load
@@ -137,6 +137,60 @@ def test_chaos_does_not_excuse_nan():
     original = with_tail("large = Mul(n, k)\n y = Sin(large)", k=1e7)
     changed = with_tail("large = Mul(n, k)\n y = Sqrt(large)", k=1e7)
     assert normonnx.validate(changed, against=original).failures
+
+
+STEPS = {
+    "Round": ("y = Round(k)", "float"),
+    "QuantizeLinear": ("q = QuantizeLinear(k, one)\n y = DequantizeLinear(q, one)", "float"),
+    "Cast": ("y = Cast<to = 6>(k)", "int32"),
+}
+
+
+def stepped(tail, dtype):
+    return parse(
+        f"""g (float[N, 64] x) => ({dtype}[N, 64] y) {{
+            p = MatMul(x, w)
+            n = BatchNormalization(p, s, b, m, v)
+            k = Abs(n)
+            {tail}
+        }}""",
+        w=noise(64, 64) * 2,
+        one=1.0,
+        **statistics(64),
+    )
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_near_tie_that_falls_the_other_way_is_no_fault(step):
+    original = stepped(*STEPS[step])
+    folded = normonnx.optimize(original).model
+    inputs = [{"x": noise(512, 64, seed=seed)} for seed in range(100)]
+    assert any((run(original, each)[0] != run(folded, each)[0]).any() for each in inputs)
+    assert normonnx.validate(folded, against=original, inputs=inputs).passed
+
+
+def test_a_few_near_ties_do_not_excuse_all_integers():
+    cast = "c = Cast<to = 6>(k)\n y = {}(c)"
+    original, changed = (stepped(cast.format(op), "int32") for op in ("Abs", "Neg"))
+    (failure,) = normonnx.validate(changed, against=original, shapes={"N": 8192}).failures
+    assert failure.place.startswith("Abs 'y'")
+
+
+def test_a_runtime_is_compared_up_to_where_chaos_begins():
+    model = parse(
+        """g (float[4, 64] x) => (float[4, 64] y) {
+            h = MatMul(x, w)
+            n = BatchNormalization(h, s, b, m, v)
+            large = Mul(n, k)
+            y = Sin(large)
+        }""",
+        w=noise(64, 64),
+        k=1e7,
+        **statistics(64),
+    )
+    output, tensor = normonnx.validate(model).verdicts[0].outputs
+    assert "chaotic" in output.cause
+    assert (tensor.name, tensor.status) == ("large", "passed")
 
 
 def test_a_check_that_compared_nothing_does_not_pass():
