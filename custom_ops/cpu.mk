@@ -3,9 +3,12 @@ OLDEST_ORT := 1.20.1
 ORT_CPP ?= build/onnxruntime-cpp
 
 .PHONY: ci-cpu setup-cross test-isa test-sanitize test-aarch64 test-abi test-cpp-example \
-	test-oldest-ort bench
+	test-oldest-ort build-sanitized build-aarch64 bench
 
-ci-cpu: setup-cross test-isa test-oldest-ort test-abi test-cpp-example test-sanitize test-aarch64
+# The aarch64 build is one long compilation, so it runs beside the other.
+ci-cpu: setup-cross build/xsimd test-isa test-oldest-ort test-abi test-cpp-example
+	$(MAKE) -o setup -j2 build-aarch64 build-sanitized
+	$(MAKE) -o setup test-sanitize test-aarch64
 
 kernel_tests = $(PYTHON) -m pytest -q -n 2
 xsimd = $(abspath build/xsimd/pythran)
@@ -13,7 +16,7 @@ ort_headers = -isystem $(ORT_CPP)/include/onnxruntime/core/session
 
 # $(call build_library,folder,CMake options)
 build_library = cmake -S custom_ops -B $(1) --log-level=WARNING -DXSIMD_INCLUDE_DIR=$(xsimd) $(2) \
-	&& cmake --build $(1) -j2
+	&& MAKEFLAGS= cmake --build $(1) -j2
 
 # $(call on_each_isa,command). NORMONNX_ISA is a cap, so what the machine lacks is skipped.
 on_each_isa = for isa in sse2 avx2 avx512 neon; do \
@@ -57,17 +60,21 @@ under_sanitizers = NORMONNX_LIBRARY=build/sanitized/libnormonnx_ops.so ASAN_OPTI
 sanitizer_flags := -Og -fsanitize=address,undefined -fno-sanitize-recover=all \
 	-fno-sanitize-address-use-after-scope -fno-sanitize=null,pointer-overflow,vptr
 
-test-sanitize: setup build/xsimd
+build-sanitized: build/xsimd
 	$(call build_library,build/sanitized,-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(sanitizer_flags)")
+
+test-sanitize: setup build-sanitized
 	@$(call on_each_isa,$(under_sanitizers) $(kernel_tests) --capture=sys tests/kernels)
 
 cross := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 
-test-aarch64: setup build/xsimd
+build-aarch64: build/xsimd
 	$(call build_library,build/aarch64,$(cross))
 	aarch64-linux-gnu-g++ -std=c++17 -O1 -Icustom_ops tests/native/run_ops.cpp -Lbuild/aarch64 \
 		-lnormonnx_ops -Wl,-rpath,'$$ORIGIN' -o build/aarch64/run_ops
+
+test-aarch64: setup build-aarch64
 	NORMONNX_RUN_OPS="qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/run_ops" \
 		$(kernel_tests) tests/kernels/test_values.py tests/kernels/test_schedules.py
 

@@ -9,8 +9,7 @@
 
 namespace normonnx::cpu {
 
-// Sums are kept in float32 over about this many values, and added in float64 beyond.
-constexpr int64_t kMaxFloatSum = 4096;
+// Sums down a column are kept in float32 over this many rows, and added in float64 beyond.
 constexpr int64_t kMaxColumnHeight = 1024;
 
 // The statistics and maps of neighbouring runs or columns, one entry for each.

@@ -8,6 +8,10 @@
 namespace normonnx::cpu {
 namespace {
 
+// Sums are kept in float32 over about this many values, and added in float64 beyond. On values of
+// few digits, each step of a running sum rounds the same way.
+constexpr int64_t kMaxFloatSum = std::min<int64_t>(128 * kStep, 4096);
+
 // Cancellation multiplies the rounding error of the variance by 1 + offset² / variance.
 constexpr float kMaxOffsetSquaredPerVariance = 2;
 

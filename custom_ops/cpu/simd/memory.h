@@ -63,28 +63,38 @@ NORMONNX_INLINE Halves to_float16(Vec v) {
 }
 #endif
 
-// A whole vector that is written past the caches, so that its line is not read first. It goes in
-// pieces of 16 bytes, which is all the alignment that NumPy's buffers have.
+// A whole vector that is written past the caches, so that its line is not read first.
 struct Streamed : Whole {};
 
-template <class Register>
-NORMONNX_INLINE void stream(void* p, Register value) {
 #ifdef __SSE2__
-  if constexpr (sizeof value == 8) {
-    _mm_stream_si64(static_cast<long long*>(p), value);
-  } else {
-    __m128i pieces[sizeof value / 16];
-    std::memcpy(pieces, &value, sizeof value);
-    NORMONNX_UNROLLED for (size_t i = 0; i < sizeof value / 16; ++i) {
-      _mm_stream_si128(static_cast<__m128i*>(p) + i, pieces[i]);
-    }
-  }
+NORMONNX_INLINE void stream(void* p, int64_t v) { _mm_stream_si64(static_cast<long long*>(p), v); }
+NORMONNX_INLINE void stream(void* p, __m128i v) { _mm_stream_si128(static_cast<__m128i*>(p), v); }
 #else
-  std::memcpy(p, &value, sizeof value);
-#endif
+template <class Register>
+NORMONNX_INLINE void stream(void* p, Register v) {
+  std::memcpy(p, &v, sizeof v);
 }
+#endif
+#ifdef __AVX2__
+// Two stores of 16 bytes take up to half as long again, but NumPy aligns its buffers no further.
+NORMONNX_INLINE void stream(void* p, __m256i v) {
+  if (__builtin_expect(reinterpret_cast<uintptr_t>(p) % sizeof v == 0, 1)) {
+    return _mm256_stream_si256(static_cast<__m256i*>(p), v);
+  }
+  stream(p, _mm256_castsi256_si128(v));
+  stream(static_cast<__m128i*>(p) + 1, _mm256_extracti128_si256(v, 1));
+}
+#endif
+#ifdef __AVX512F__
+NORMONNX_INLINE void stream(void* p, __m512i v) {
+  stream(p, _mm512_castsi512_si256(v));
+  stream(static_cast<__m256i*>(p) + 1, _mm512_extracti64x4_epi64(v, 1));
+}
+#endif
 
-NORMONNX_INLINE void store(float* p, Vec v, Streamed) { stream(p, v.data); }
+NORMONNX_INLINE void store(float* p, Vec v, Streamed) {
+  stream(p, xsimd::bitwise_cast<uint32_t>(v).data);
+}
 NORMONNX_INLINE void store_halves(void* p, Halves h, Streamed) { stream(p, h); }
 
 // Lanes outside a Part are loaded as 0.

@@ -10,6 +10,22 @@
 #define NORMONNX_APART __attribute__((noinline))
 #define NORMONNX_UNROLLED _Pragma("GCC unroll 16")
 
+#ifdef __aarch64__
+// xsimd divides and takes roots of floats as on 32-bit ARM, by refining estimates. That loses the
+// last bits, and makes the root of infinity NaN.
+namespace xsimd::kernel {
+template <>
+inline batch<float> div(const batch<float>& a, const batch<float>& b,
+                        requires_arch<neon>) noexcept {
+  return vdivq_f32(a, b);
+}
+template <>
+inline batch<float> sqrt(const batch<float>& a, requires_arch<neon>) noexcept {
+  return vsqrtq_f32(a);
+}
+}  // namespace xsimd::kernel
+#endif
+
 // Everything in simd/ is unnamed, so that the linker cannot swap one instruction set's copy of a
 // function for another's.
 namespace normonnx::cpu {

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPageBytes = 4096;
 
 struct PlaneMap {
   Vec centre, scale, shift;
@@ -45,6 +46,10 @@ struct Writer {
     if (__builtin_expect(traffic == Traffic::Streamed, 0)) {
       prefetch_step(upcoming + at);
       if (std::is_same_v<Map, PlaneMap>) prefetch_step(x + at);  // A group may have left L2.
+      // One touch of each page of Y has its address translated before the stores need that.
+      if (reinterpret_cast<uintptr_t>(y + at) % kPageBytes < kStep * sizeof(T)) {
+        prefetch(y + at, 2 * kPageBytes / sizeof(T));
+      }
       return store_all(Streamed{});
     }
     store_all(Whole{});
