@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -46,10 +47,10 @@ class Workload:
         return arrays
 
     def buffer(self) -> np.ndarray:
-        """Aligned to a cache line, as every runtime's own tensors are, and already paged in."""
+        """Paged in, and aligned to a page: the offset between input and output affects timings."""
         size = int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
-        raw = np.ones(size + 64, np.uint8)
-        return raw[-raw.ctypes.data % 64 :][:size].view(self.dtype).reshape(self.shape)
+        raw = np.ones(size + mmap.PAGESIZE, np.uint8)
+        return raw[-raw.ctypes.data % mmap.PAGESIZE :][:size].view(self.dtype).reshape(self.shape)
 
     def parameters(self) -> dict[str, np.ndarray]:
         axis = 1 if self.channels_first else {"layer": -1, "rms": -1, "weight": 0}.get(self.kind, 1)
