@@ -178,10 +178,20 @@ def test_a_branch_learns_from_the_batches_that_take_it():
     assert_statistics(stored(model, node), estimate(xs[::2]))
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_flatten_with_the_batch_size_spelled_out_takes_any_batch(size):
+    model = one_norm(f"{size}, 2, 2", first="h = Reshape<allowzero = 1>(x, to)", to=[size, 4])
+    xs = batches([4, 4, 3], 2, 2)
+    result = calibrated(model, xs).model
+    assert result.graph.node[0] == model.graph.node[0]
+    expected = estimate([x.reshape(-1, 4) for x in xs])
+    assert_statistics(stored(result, result.graph.node[-1]), expected)
+
+
 def test_a_model_that_would_mix_the_samples_keeps_its_batch_size():
     first = "flat = Reshape(x, target)\n t = Softmax(flat)\n size = Shape(x)\n h = Reshape(t, size)"
     with pytest.raises(normonnx.InputError, match=r"must have shape \(2, 4\)"):
-        calibrated(one_norm("2, 4", first=first, target=[2, -1]), batches([2, 4], 4))
+        calibrated(one_norm("2, 4", first=first, target=[4, -1]), batches([2, 4], 4))
 
 
 def test_preprocessing_is_no_norm_to_calibrate():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -117,9 +117,9 @@ def measuring_model(model: Model) -> Taps:
     proto = taps.model.proto.graph
     del proto.output[: len(model.proto.graph.output)]
     _drop_unneeded(proto)
-    freed = taps.model.copy()
+    freed = _copying_first_sizes(taps.model)
     _free_batch(freed.proto.graph)
-    if not _fixes_batch(Graph(freed.copy())):
+    if not any(_fixed_reshapes(Graph(freed.copy()))):
         taps.model = freed
     return taps
 
@@ -171,12 +171,31 @@ def _drop_unneeded(graph: onnx.GraphProto) -> None:
     )
 
 
-def _fixes_batch(graph: Graph) -> bool:
+def _fixed_reshapes(graph: Graph) -> Iterator[tuple[Node, np.ndarray]]:
     """A Reshape to a fixed first size may mix the samples of another batch size, with no error."""
-    reshapes = (n for n in graph.nodes() if n.op == "Reshape" and not n.inputs[0].is_constant)
-    targets = (graph.constants.sizes(n.input(1)) for n in reshapes if is_float(n.output.dtype))
-    firsts = (target.flat[0] for target in targets if target is not None and target.size)
-    return any(isinstance(size, int) and size > 0 for size in firsts)
+    for node in graph.nodes():
+        if node.op == "Reshape" and not node.inputs[0].is_constant and is_float(node.output.dtype):
+            target = graph.constants.sizes(node.input(1))
+            first = target.flat[0] if target is not None and target.size else None
+            if target is not None and isinstance(first, int) and first > 0:
+                yield node, target
+
+
+def _copying_first_sizes(model: Model) -> Model:
+    """A Reshape that spells out its input's first size, as an exported Flatten does, copies it."""
+    graph = Graph(model.copy())
+    for node, target in list(_fixed_reshapes(graph)):
+        x, (first, *rest) = node.inputs[0], target.flat
+        # Instance norm is spelled as a training BatchNorm over (1, N·C, ...), where 1 is no batch.
+        is_view = any(
+            r.op == "BatchNormalization" and rules.is_training(r) for r in node.output.readers
+        )
+        is_plain = node.inputs[1].is_constant and 0 not in rest
+        if x.shape and x.shape[0] == first and is_plain and not is_view:
+            b = Builder(graph.opset, graph.fresh, f"{node.label}/")
+            b.rename(b.op("Reshape", x.name, b.ints([0, *rest])), node.output.name)
+            graph.replace([node], b.nodes, b.data)
+    return graph.finish(close_calls=False)
 
 
 def _free_batch(graph: onnx.GraphProto) -> None:
