@@ -18,7 +18,7 @@ oldest = $(shell sed -En '/^dependencies/,/]/s/ *"(.*)>=([0-9.]*).*/\1==\2/p' py
 test-oldest: setup
 	$(PYTHON) -m pip install -q --no-deps --upgrade --target build/oldest $(oldest)
 	PYTHONPATH=$(abspath build/oldest) NORMONNX_EXAMPLES=30 \
-		$(PYTHON) -m pytest -q -n 2 --ignore tests/cuda --ignore tests/kernels
+		$(PYTHON) -m pytest -q -n 2 $(filter-out %torch_exports.py,$(wildcard tests/test_*.py))
 
 lint: setup
 	$(call install_extra,lint)

@@ -7,6 +7,8 @@ import onnx
 from hypothesis import strategies as st
 from support import noise, parse, positive
 
+from normonnx.runtime.ort import newest_opset
+
 #: The axes of the statistics and of the parameters, for an input of rank 4.
 LAYOUTS = {
     "layer": ((3,), (3,)),
@@ -123,7 +125,7 @@ class Spelling:
 
 @st.composite
 def spellings(draw):
-    s = Speller(draw, draw(st.sampled_from([9, 11, 13, 17, 18, 23])))
+    s = Speller(draw, draw(st.sampled_from([9, 11, 13, 17, 18, min(23, newest_opset())])))
     kind = s.choose(*LAYOUTS)
     (axes, spanned), is_static = LAYOUTS[kind], s.choose(True, False)
     # Equal sizes make a rewrite along the wrong axis give wrong numbers, and not an error.

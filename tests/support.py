@@ -17,6 +17,7 @@ from normonnx import reference
 from normonnx.cli import main
 from normonnx.emit.request import PARAMETERS
 from normonnx.graph.functions import walk
+from normonnx.runtime.ort import newest_opset
 
 KINDS = [str(kind) for kind in PARAMETERS]
 #: How many cases each property-based test of the recognizer draws.
@@ -27,6 +28,8 @@ TARGETS = ["standard", "kernels", "primitives"]
 
 def run(model, feeds, *, library=False, optimized=False):
     """Outputs from ONNX Runtime, by default with its optimizations off: the ground truth."""
+    if isinstance(model, onnx.ModelProto) and model.opset_import[0].version > newest_opset():
+        pytest.skip("this ONNX Runtime is older than the model")
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
@@ -92,13 +95,12 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def optimized(model, target="standard", feeds=None, tolerance=1e-5, **options):
     """Optimize, and assert all that every result must satisfy."""
-    before = model.SerializeToString()
+    feeds = feeds_for(model) if feeds is None else feeds
+    before, expected = model.SerializeToString(), run(model, feeds)
     result = normonnx.optimize(model, target=target, **options)
     assert model.SerializeToString() == before
     assert not [entry for entry in result.report.entries if "probe" in entry.detail]
     onnx.checker.check_model(result.model, full_check=True)
-    feeds = feeds_for(model) if feeds is None else feeds
-    expected = run(model, feeds)
     for library in {False, target == "kernels"}:
         assert_close(run(result.model, feeds, library=library), expected, tolerance)
     assert normonnx.optimize(result.model, target=target, **options).model == result.model

@@ -139,6 +139,48 @@ def test_folding_grows_a_model_only_so_far(monkeypatch):
     assert "grow" in result.report.entries[-1].detail
 
 
+CUSTOM = {"domains": ', "normonnx" : 1'}
+#: What fuzzing found. Each is a graph's body, with the options and arrays for `parse`.
+FINDS = {
+    "infinite epsilon": (
+        "t = Gemm(x, w) y = BatchNormalization<epsilon=inf>(t, s, b, m, v)",
+        {"w": noise(64, 64), **statistics(64)},
+    ),
+    "no permutation": (
+        "t = Gemm(x, w) u = Transpose<perm=[0,0]>(t) y = Mul(u, k)",
+        {"w": noise(64, 64), "k": noise(64)},
+    ),
+    "an axis twice": (
+        "y = normonnx.RMSNorm<epsilon=0.1, axes=[1,-1]>(x, s)",
+        {"s": noise(64), **CUSTOM},
+    ),
+    "an empty parameter": (
+        "y = normonnx.RMSNorm<epsilon=0.1, axes=[1]>(x, s)",
+        {"s": noise(0), **CUSTOM},
+    ),
+    "a stride of 0": (
+        "t = Unsqueeze(x, axes) y = Conv<strides=[0]>(t, w)",
+        {"axes": [0], "w": noise(4, 2, 3)},
+    ),
+    "a weight of another rank": ("y = Conv<pads=[1,1,1,1]>(x, w)", {"w": noise(4, 3, 3, 3)}),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", FINDS)
+def test_a_damaged_node_is_left_alone(name, target):
+    body, options = FINDS[name]
+    model = parse(f"{SIGNATURE} {{ {body} }}", **options)
+    assert normonnx.optimize(model, target).model.graph.node == model.graph.node
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_missing_scale_is_not_spelled_out_for_a_huge_axis(target):
+    text = """g (float[1,2147483648] x) => (float[1,2147483648] y) {
+        q = Mul(x, x) m = ReduceMean<axes=[1]>(q) e = Add(m, eps) r = Sqrt(e) y = Div(x, r) }"""
+    assert normonnx.optimize(parse(text, eps=0.1), target, check=False).model.ByteSize() < 10_000
+
+
 SEEDS = [demo_model(), normonnx.optimize(demo_model(), "kernels", skip=["fold"]).model]
 NUMBERS = st.sampled_from([0, 1, -1, 2, -5, 7, 2**31, -(2**62)])
 

@@ -44,4 +44,5 @@ def test_every_node_test_passes_through_the_kernels():
             assert result.model.functions, (case.name, str(result.report))
             assert "ReduceMean" not in op_counts(result.model), case.name
         passed.add(NAMES.match(case.name)[1])
-    assert len(passed) == (5 if newest_opset() >= 23 else 4)
+    # The tests of instance and RMS norm are written at opsets 22 and 23.
+    assert len(passed) == 3 + (newest_opset() >= 22) + (newest_opset() >= 23)

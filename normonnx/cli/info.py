@@ -30,7 +30,8 @@ def command(as_json: AsJson = False) -> None:
     except RuntimeUnavailableError as error:
         facts["library_error"] = str(error)
     on_gpu = "the CUDA kernels" if facts.get("cuda_kernels") else "standard ops"
-    facts["on_cuda"] = f"Session runs {on_gpu}" + ("" if has_cuda else ", given onnxruntime-gpu")
+    needed = "a GPU" if has_cuda else "a GPU and onnxruntime-gpu"
+    facts["on_cuda"] = f"Session runs {on_gpu}, given {needed}"
     if as_json:
         print_json(facts)
         return

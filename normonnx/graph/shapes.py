@@ -147,6 +147,8 @@ class Shapes:
         ):
             node.output.dtype, node.output.shape = numpy_type(tensor.data_type), tuple(tensor.dims)
             return
+        if _crashes_onnx(node):
+            return
         # Symbols and names are made local to the question, so that its answer can be reused.
         names: dict[Size, str] = {}
         inputs = tuple(value and self._describe(value, names) for value in node.inputs)
@@ -264,6 +266,13 @@ class Shapes:
     def _assign(self, value: Value, dims: Sequence[Dim | None] | None) -> None:
         if dims is not None:
             value.shape = tuple(self.unknown() if dim is None else dim for dim in dims)
+
+
+def _crashes_onnx(node: Node) -> bool:
+    """onnx 1.19 divides by a stride of 0, and reads past an input of lower rank than its weight."""
+    ranks = {value.rank for value in node.inputs[:2] if value} - {None}
+    has_zero_stride = "strides" in node.attributes and 0 in np.ravel(node.attributes["strides"])
+    return has_zero_stride or (node.op.startswith("Conv") and len(ranks) > 1)
 
 
 def _is_a_name(text: Any) -> bool:
