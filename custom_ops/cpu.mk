@@ -16,7 +16,7 @@ ort_headers = -isystem $(ORT_CPP)/include/onnxruntime/core/session
 
 # $(call build_library,folder,CMake options)
 build_library = cmake -S custom_ops -B $(1) --log-level=WARNING -DXSIMD_INCLUDE_DIR=$(xsimd) $(2) \
-	&& MAKEFLAGS= cmake --build $(1) -j2
+	&& MAKEFLAGS=--no-print-directory cmake --build $(1) -j2
 
 # $(call on_each_isa,command). NORMONNX_ISA is a cap, so what the machine lacks is skipped.
 on_each_isa = for isa in sse2 avx2 avx512 neon; do \

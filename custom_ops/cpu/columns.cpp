@@ -5,9 +5,11 @@ namespace normonnx::cpu {
 namespace {
 
 // A strip of columns is read twice, so it should fit L2.
-constexpr int64_t kStripSize = 49152;
+constexpr int64_t kStripSize = 24576;
 // Narrower strips defeat the prefetchers.
 constexpr int64_t kMinStripWidth = 256;
+// Rows this far apart each cost an address translation, so strips take all they can of them.
+constexpr int64_t kLongRow = 4096;
 constexpr int64_t kMaxBands = 16;
 
 bool is_layer(const Problem& p) { return p.norm == Norm::Layer || p.norm == Norm::Rms; }
@@ -44,7 +46,8 @@ void normalize_strip(const Job& job, int64_t outer, int64_t column, int64_t widt
 // Layer and Rms: each column stands alone.
 void run_strips(const Job& job) {
   const Problem& p = job.p;
-  const int64_t widest = std::clamp(kStripSize / p.middle, kMinStripWidth, Tile::kCapacity) & -16;
+  const int64_t fitting = p.inner >= kLongRow ? Tile::kCapacity : kStripSize / p.middle;
+  const int64_t widest = std::clamp(fitting, kMinStripWidth, Tile::kCapacity) & -16;
   // An even number of them, where there are too few samples to balance two threads.
   const int64_t multiple = p.outer == 1 && p.inner >= 128 && p.size() >= 2 * kTaskSize ? 2 : 1;
   const int64_t wanted = multiple * ceil_div(p.inner, multiple * widest);

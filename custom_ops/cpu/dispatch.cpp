@@ -70,7 +70,8 @@ Traffic traffic_of(const Problem& p) {
 
 void run(const Problem& problem, const Resources& resources) {
   const Problem p = vectorizable(problem);
-  const Job job{p, instruction_set().select_loops(p), resources, traffic_of(p)};
+  const Traffic traffic = traffic_of(p);
+  const Job job{p, instruction_set().select_loops(p, traffic), resources, traffic};
   (p.loop == Loop::Planes ? run_planes : p.loop == Loop::Rows ? run_spans : run_columns)(job);
 }
 

@@ -16,7 +16,7 @@
 namespace normonnx::cpu {
 
 // In elements: a few microseconds of work, which is what handing it to another thread is worth.
-constexpr int64_t kTaskSize = 24576;
+constexpr int64_t kTaskSize = 32768;
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

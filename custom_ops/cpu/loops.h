@@ -86,7 +86,8 @@ NORMONNX_INLINE int64_t span_length(const Problem& p) {
 constexpr int64_t kWideRowBatch = 4, kWideRowPiece = 1024;
 
 NORMONNX_INLINE bool has_wide_rows(const Problem& p) {
-  return p.loop == Loop::Rows && p.middle > 2048 && p.middle <= 8192 && p.middle % 16 == 0;
+  return p.loop == Loop::Rows && p.outer > 1 && p.middle > 2048 && p.middle <= 8192 &&
+         p.middle % 16 == 0;
 }
 
 constexpr int64_t kMaxBatch = 64;
@@ -108,7 +109,7 @@ NORMONNX_INLINE Affine<float> to_float(const Affine<double>& map) {
   return {centre, static_cast<float>(map.scale), static_cast<float>(shift)};
 }
 
-using SelectLoops = Loops(const Problem&);
+using SelectLoops = Loops(const Problem&, Traffic);
 SelectLoops baseline_loops, avx2_loops, avx512_loops;
 
 }  // namespace normonnx::cpu

@@ -18,14 +18,16 @@ void use_pass(Loops& loops) {
   };
 }
 
-template <class T, Activation kActivation, bool kCentred>
-Loops loops_for(Loop loop) {
+template <class T, Activation kActivation, bool kCentred, bool kMayStream>
+Loops loops_of(Loop loop) {
   Loops loops{};
   loops.measure_runs = measure_runs<kCentred, T>;
   loops.write_planes = write_planes<T, kActivation>;
-  use_pass<true, T, pass_over_groups<T, kActivation>>(loops);
+  use_pass<true, T, pass_over_groups<T, kActivation, kMayStream>>(loops);
   if constexpr (kActivation != Activation::Snake) {
-    if (loop == Loop::Rows) use_pass<kCentred, T, pass_over_rows<kCentred, T, kActivation>>(loops);
+    if (loop == Loop::Rows) {
+      use_pass<kCentred, T, pass_over_rows<kCentred, T, kActivation, kMayStream>>(loops);
+    }
     loops.add_residual = add_residual<T>;
     loops.measure_columns = measure_columns<kCentred, T>;
     loops.write_columns = write_columns<T, kActivation>;
@@ -33,34 +35,39 @@ Loops loops_for(Loop loop) {
   return loops;
 }
 
-template <class T, Activation kActivation>
-Loops loops_for(const Problem& p) {
-  return p.is_centred() ? loops_for<T, kActivation, true>(p.loop)
-                        : loops_for<T, kActivation, false>(p.loop);
+template <class T, Activation kActivation, bool kMayStream = true>
+Loops loops_for(const Problem& p, Traffic traffic) {
+  // The lightest loops are slowed by the mere choice of stores, so they have a copy without it.
+  constexpr bool is_light = kActivation == Activation::None || kActivation == Activation::Relu;
+  if constexpr (kMayStream && is_light && std::is_same_v<T, float>) {
+    if (traffic == Traffic::Cached) return loops_for<T, kActivation, false>(p, traffic);
+  }
+  return p.is_centred() ? loops_of<T, kActivation, true, kMayStream>(p.loop)
+                        : loops_of<T, kActivation, false, kMayStream>(p.loop);
 }
 
 template <class T>
-Loops loops_for(const Problem& p) {
+Loops loops_for(const Problem& p, Traffic traffic) {
   // clang-format off
   switch (p.activation) {
-    case Activation::Relu: return loops_for<T, Activation::Relu>(p);
-    case Activation::LeakyRelu: return loops_for<T, Activation::LeakyRelu>(p);
-    case Activation::Silu: return loops_for<T, Activation::Silu>(p);
-    case Activation::Gelu: return loops_for<T, Activation::Gelu>(p);
-    case Activation::GeluTanh: return loops_for<T, Activation::GeluTanh>(p);
-    case Activation::Snake: return loops_for<T, Activation::Snake>(p);
+    case Activation::Relu: return loops_for<T, Activation::Relu>(p, traffic);
+    case Activation::LeakyRelu: return loops_for<T, Activation::LeakyRelu>(p, traffic);
+    case Activation::Silu: return loops_for<T, Activation::Silu>(p, traffic);
+    case Activation::Gelu: return loops_for<T, Activation::Gelu>(p, traffic);
+    case Activation::GeluTanh: return loops_for<T, Activation::GeluTanh>(p, traffic);
+    case Activation::Snake: return loops_for<T, Activation::Snake>(p, traffic);
     case Activation::None: break;
   }
   // clang-format on
-  return loops_for<T, Activation::None>(p);
+  return loops_for<T, Activation::None>(p, traffic);
 }
 
 }  // namespace
 
-Loops NORMONNX_LOOPS(const Problem& p) {
-  if (p.dtype == DType::Float16) return loops_for<Float16>(p);
-  if (p.dtype == DType::BFloat16) return loops_for<BFloat16>(p);
-  return loops_for<float>(p);
+Loops NORMONNX_LOOPS(const Problem& p, Traffic traffic) {
+  if (p.dtype == DType::Float16) return loops_for<Float16>(p, traffic);
+  if (p.dtype == DType::BFloat16) return loops_for<BFloat16>(p, traffic);
+  return loops_for<float>(p, traffic);
 }
 
 }  // namespace normonnx::cpu

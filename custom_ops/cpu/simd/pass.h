@@ -31,11 +31,11 @@ struct Pass {
 template <class T>
 using RunPass = void(const Problem&, const Pass<T>&);
 
-template <bool kCentred, class T, Activation kActivation>
+template <bool kCentred, class T, Activation kActivation, bool kMayStream>
 void pass_over_rows(const Problem& p, const Pass<T>& pass) {
   const float *const scale = pass.scale, *const bias = pass.bias;
   const Activate<kActivation> activate(p, 0);
-  const Traffic traffic = pass.traffic;
+  const Traffic traffic = kMayStream ? pass.traffic : Traffic::Cached;
   const Extent extent(pass.length);
   const T *x = pass.x, *upcoming = pass.upcoming;
   T* y = pass.y;
@@ -51,9 +51,9 @@ void pass_over_rows(const Problem& p, const Pass<T>& pass) {
 }
 
 // An instance is a group of one.
-template <class T, Activation kActivation>
+template <class T, Activation kActivation, bool kMayStream>
 void pass_over_groups(const Problem& p, const Pass<T>& pass) {
-  const Traffic traffic = pass.traffic;
+  const Traffic traffic = kMayStream ? pass.traffic : Traffic::Cached;
   const Extent extent(pass.length);
   const T *x = pass.x, *upcoming = pass.upcoming;
   T* y = pass.y;

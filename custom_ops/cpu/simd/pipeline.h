@@ -83,7 +83,7 @@ class Pipeline {
                                          float* repeated) const {
     if (parameter.stride) return parameter.slice(outer);
     const Vec value = *parameter.slice(outer);
-    for (int64_t i = 0, end = std::min(length_, kMaxFloatSum); i < end; i += kLanes)
+    for (int64_t i = 0, end = std::min(length_, longest_piece_); i < end; i += kLanes)
       store(repeated + i, value);
     return repeated;
   }
@@ -134,7 +134,7 @@ class Pipeline {
     for (int64_t plane = from / run_length_; from < end;) {
       const int64_t left = std::min(end, (plane + 1) * run_length_) - from;
       const int64_t head = head_of(written * length_ + from, run_length_);
-      pass_.length = std::min(left, head ? head : is_wide_ ? kWideRowPiece : kMaxFloatSum);
+      pass_.length = std::min(left, head ? head : longest_piece_);
       pass_.runs = pass_.length == run_length_ ? runs_per_piece_ : 1;
       if (pass_.runs * pass_.length > end - from) pass_.runs = (end - from) / pass_.length;
       run_pass<kWrites>(written, measured, plane, from);
@@ -158,6 +158,7 @@ class Pipeline {
   const int64_t runs_per_piece_ =
       has_heads_ ? 1 : std::max<int64_t>(1, kMaxFloatSum / (run_length_ + kStep));
   const bool is_wide_ = has_wide_rows(p_);
+  const int64_t longest_piece_ = is_wide_ ? kWideRowPiece : kMaxFloatSum;
   const bool is_cut_ =
       is_wide_ || has_heads_ || run_length_ > kMaxFloatSum || runs_ > runs_per_piece_;
 
