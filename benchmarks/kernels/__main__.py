@@ -33,7 +33,7 @@ def machine() -> str:
 
 def main(
     sets: Annotated[str, typer.Option(help="Sets of workloads.")] = "main,drawn,apart",
-    seed: Annotated[int, typer.Option(help="Of the drawn set.")] = 1,
+    seed: Annotated[int, typer.Option(help="Of the drawn set.")] = 31,
     threads: Annotated[str, typer.Option(help="Thread counts.")] = "1,2",
     seconds: Annotated[float, typer.Option(help="Per contender and workload.")] = 0.2,
     torch_compile: Annotated[bool, typer.Option(help="Add its column to the main set.")] = True,

@@ -25,6 +25,7 @@ Call = Callable[[], object]
 
 OURS, ORT, COMPILED, COPY = "normonnx", "ORT", "torch.compile", "copy"
 PEERS = (ORT, "OpenVINO", "PyTorch")
+_HEAP_BYTES = 3 << 29
 
 
 def keep_freed_memory() -> None:
@@ -35,6 +36,8 @@ def keep_freed_memory() -> None:
     libc.mallopt(trim_threshold, 2**31 - 1)
     # Otherwise only NumPy's buffers would get huge pages.
     np._core.multiarray._set_madvise_hugepage(False)
+    # The first calls on each shape still move up the heap, so page that in beforehand.
+    np.ones(_HEAP_BYTES, np.uint8)
 
 
 @dataclass
