@@ -54,6 +54,11 @@ MODELS = {
     "text": (lambda path: path.write_text("<html>Not found</html>"), "not an ONNX model"),
     "folder": (lambda path: path.mkdir(), "is a folder"),
     "pointer": (lambda path: path.write_bytes(POINTER), "Git LFS"),
+    "ort format": (lambda path: path.write_bytes(b"\x14\0\0\0ORTM" * 9), "own format"),
+    "two opsets": (
+        written(SIGNATURE + "{ y = Neg(x) }", domains=', "ai.onnx" : 9'),
+        "two versions",
+    ),
     "cycle": (written(SIGNATURE + "{ t = Add(x, y) y = Relu(t) }"), "cycle"),
     "dangling": (written(SIGNATURE + "{ y = Add(x, ghost) }"), "ghost"),
     "no output": (written(SIGNATURE + "{ t = Relu(x) }"), "nothing produces"),

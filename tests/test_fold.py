@@ -294,3 +294,44 @@ def test_gelu_keeps_the_half_that_runtimes_know_it_by():
 def test_skipping_the_pass():
     model = image_model(f"t = Conv(x, w) y = {BN}")
     assert optimized(model, skip=["fold"]).model == model
+
+
+@pytest.mark.parametrize("between", ["Dropout(u)", "Cast<to=1>(u)", "Identity(u)"])
+def test_across_a_node_that_does_nothing(between):
+    assert_folds(image_model(f"u = Conv(x, w) t = {between} y = {BN}"), {"Conv": 1})
+
+
+@pytest.mark.parametrize("view", ["Flatten(d)", "Reshape(d, rows)"])
+@pytest.mark.parametrize("before", ["BatchNormalization(x, s, b, m, v)", "Mul(x, along_rows)"])
+def test_forward_across_a_flatten(view, before):
+    body = f"n = {before} d = Dropout(n) f = {view} y = Gemm(f, w)"
+    arrays = {"w": noise(64, 5), "rows": [-1, 64], "along_rows": noise(4, 1)}
+    assert_folds(ranked(body, ("N", 4, 4, 4), 2, **arrays), {view[:7]: 1, "Gemm": 1})
+
+
+@pytest.mark.parametrize("setting", ["pads=[3,3,3,3]", "strides=[2,2], output_shape=[41,41]"])
+def test_a_conv_transpose_that_needs_a_large_input(setting):
+    model = image_model(f"t = ConvTranspose<{setting}>(x, w) y = {BN}", "1,4,H,W")
+    assert_folds(model, {"ConvTranspose": 1}, feeds={"x": noise(1, 4, 20, 20)})
+
+
+def test_no_layer_is_moved_behind_a_dequantization():
+    body = f"q = QuantizeLinear(x, step) t = DequantizeLinear(q, step) n = {BN} y = Conv(n, w)"
+    assert_left(image_model(body, step=0.05), "quantized")
+
+
+def test_a_lowered_norm_that_folds_in_part():
+    body = "n = BatchNormalization(x, s, b, m, v) y = MatMul(n, w)"
+    result = optimized(ranked(body, (2, 1, 4), w=noise(4, 4), **statistics(1)), "primitives")
+    assert "Mul" not in op_counts(result.model)
+
+
+def test_weights_of_one_name_in_two_branches_at_ir_version_3():
+    branch = """{0}() => (float[2,4] {0}_y) {{
+        l = ReduceL2<axes=[0]>({0}) n = Div({0}, l) {0}_y = MatMul(x, n) }}"""
+    text = f"""g (float[2,4] x, bool c, float[4,4] u, float[4,4] w) => (float[2,4] y) {{
+        y = If(c)<then_branch={branch.format("u")}, else_branch={branch.format("w")}> }}"""
+    model = parse(text, 9, 3, u=noise(4, 4), w=noise(4, 4, seed=1))
+    for choice in (True, False):
+        result = optimized(model, feeds={"x": noise(2, 4), "c": np.array(choice)})
+        assert result.report.count("folded") == 2

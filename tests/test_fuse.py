@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from graphs import AFFINE, model_of, standardize
 from support import (
     FORMS,
     KINDS,
@@ -22,27 +23,6 @@ from normonnx import reference
 
 STATISTICS = {"ReduceMean", "ReduceSum", "ReduceL2", "Sqrt", "Pow"}
 NORM_OPS = {f"{kind}Normalization" for kind in ("Batch", "Layer", "Instance", "Group", "RMS")}
-
-
-def standardize(x="x", y="n", axes="[-1]", keepdims=1, power="two", root=None):
-    reduce = f"ReduceMean<axes={axes}, keepdims={keepdims}>"
-    root = root or f"{y}_w = Add({y}_v, eps) {y}_r = Sqrt({y}_w)"
-    return f"""{y}_m = {reduce}({x}) {y}_d = Sub({x}, {y}_m) {y}_q = Pow({y}_d, {power})
-               {y}_v = {reduce}({y}_q) {root} {y} = Div({y}_d, {y}_r)"""
-
-
-AFFINE = "p = Mul(n, s) y = Add(p, b)"
-
-
-def model_of(body, shape="4,4,4", dtype="float", inputs="", outputs="", **given):
-    numpy_type = {"float": np.float32, "float16": np.float16, "double": np.float64}[dtype]
-    signature = f"({dtype}[{shape}] x{inputs}) => ({dtype}[{shape}] y{outputs})"
-    arrays = {"s": positive(4), "b": noise(4), "two": 2.0, "eps": 1e-5}
-    model = parse(f"g {signature} {{ {body} }}", **given)
-    for name in sorted(arrays.keys() - given.keys()):
-        array = np.asarray(arrays[name], numpy_type)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    return model
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -261,3 +241,21 @@ def test_ir_version_3_and_old_opsets(opset, target):
     assert result.report.count("folded") == 1
     assert result.model.ir_version == (8 if target == "kernels" else 3)
     assert ("ReduceMean" in op_counts(result.model)) == (target == "primitives")
+
+
+def test_statistics_that_are_repeated_for_each_channel_of_a_group():
+    repeat = "{0}u = Unsqueeze({0}, two_) {0}e = Expand({0}u, wide) {0}r = Reshape({0}e, flat)"
+    body = f"""g = Reshape(x, groups) m = ReduceMean<axes=[1,3], keepdims=0>(g) q = Mul(g, g)
+        a = ReduceMean<axes=[1,3], keepdims=0>(q) mm = Mul(m, m) v = Sub(a, mm)
+        {repeat.format("m")} {repeat.format("v")}
+        d = Sub(x, mr) w = Add(vr, eps) r = Sqrt(w) n = Div(d, r) {AFFINE}"""
+    shapes = {"groups": [3, 5, 2, 2], "two_": [2], "wide": [3, 2, 2], "flat": [3, 1, 4]}
+    result = optimized(model_of(body, "3,5,4", **shapes), "kernels")
+    assert op_counts(result.model) == {"ChannelsLastGroupNorm": 1}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_float16_before_the_transpose_that_crashes_onnx_runtime(target):
+    body = f"{standardize()} t = Transpose<perm=[1,0,2]>(n) y = MatMul(t, w)"
+    model = model_of(body, dtype="float16", w=noise(4, 4).astype(np.float16))
+    assert normonnx.optimize(model, target).model == model

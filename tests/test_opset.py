@@ -1,6 +1,9 @@
+import contextlib
+
 import onnx
 import pytest
-from support import feeds_for, noise, op_counts, optimized, parse, positive, statistics
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+from support import feeds_for, noise, op_counts, optimized, parse, positive, run, statistics
 
 import normonnx
 from normonnx.demo import demo_model
@@ -93,3 +96,31 @@ def test_opsets_out_of_range():
     with pytest.raises(normonnx.InputError, match="999"):
         normonnx.optimize(model, opset=999)
     assert normonnx.optimize(model, opset=13).model.opset_import[0].version == 13
+
+
+def resize(scales):
+    text = "g (float[1,2,H,W] x) => (float[1,2,?,?] y) { y = Resize(x, s) }"
+    return parse(text, 10, s=[1, 1, *scales])
+
+
+@pytest.mark.parametrize("scale", [0.6, 1.7])
+def test_the_nearest_element_stays_the_same(scale):
+    moved(resize([scale, scale]), 17, feeds={"x": noise(1, 2, 5, 7)})
+
+
+def test_conversions_that_cannot_be_shown_right_are_refused():
+    softmax = """g (float[24] x, int64[K] k) => (float[?,?,?] y)
+                 { v = Reshape(x, k) y = Softmax<axis=1>(v) }"""
+    for model, cause in ((resize([0.6, 1.7]), "round"), (parse(softmax, 13), "rank is unknown")):
+        with pytest.raises(normonnx.ModelError, match=cause):
+            normonnx.optimize(model, opset=11)
+
+
+@pytest.mark.skipif(newest_opset() < 22, reason="the op changed at opset 22")
+def test_an_op_that_would_no_longer_run_is_refused():
+    text = "g (float[2,4] x) => (float[2,4] y) { y = RandomNormalLike(x) }"
+    with contextlib.suppress(ort_errors.NotImplemented):
+        run(parse(text, 22), {"x": noise(2, 4)})
+        pytest.skip("this ONNX Runtime has the op at opset 22")
+    with pytest.raises(normonnx.ModelError, match="cannot load"):
+        normonnx.optimize(parse(text), opset=22)

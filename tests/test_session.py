@@ -113,3 +113,8 @@ def test_a_model_that_the_runtime_refuses():
     model = parse("g (float[2] x) => (float[2] y) { y = other.Op(x) }", domains=', "other" : 1')
     with pytest.raises(normonnx.ModelError, match="cannot load"):
         normonnx.Session(model)
+
+
+def test_provider_options_are_not_taken_for_validate():
+    with pytest.raises(normonnx.InputError, match="by name"):
+        normonnx.Session(normonnx.export("layer", (2, 4)), None, ["CPUExecutionProvider"], [{}])

@@ -63,9 +63,6 @@ class Builder:
         """The same as a scalar tensor."""
         return self.constant(value, dtype, name)
 
-    def ints_around(self, before: int, name: str, value: int, after: int) -> str:
-        return self.ints([before, value, after])
-
     def repeated(self, element: float, name: str, times: int, dtype: Any) -> str:
         if times <= MOST_REPEATS and not isinstance(self, FunctionBuilder):
             return self.constant(np.full(times, element), dtype)
@@ -99,6 +96,11 @@ class Builder:
         if isinstance(axes, Reference):
             return self.op(op, x, self.op("Constant", value_ints=axes))
         return self.op(op, x, self.ints(axes, "axes"))
+
+    def slice(self, vector: str, start: int, end: int) -> str:
+        if self.opset < 10:
+            return self.op("Slice", vector, starts=[start], ends=[end])
+        return self.op("Slice", vector, self.ints([start]), self.ints([end]))
 
     def rename(self, result: str, name: str) -> None:
         """Give the tensor `result` its final name."""
@@ -141,10 +143,6 @@ class FunctionBuilder(Builder):
             return self.cast(self.op("Constant", value=copy), FLOAT32, dtype)
         field, source = ("value_int", np.int64) if type(value) is int else ("value_float", FLOAT32)
         return self.cast(self.op("Constant", **{field: self.setting(name, value)}), source, dtype)
-
-    def ints_around(self, before: int, name: str, value: int, after: int) -> str:
-        middle = self.op("Mul", self.number(name, value, np.int64), self.ints([0, 1, 0]))
-        return self.op("Add", middle, self.ints([before, 0, after]))
 
     def element_type(self, dtype: Any) -> Any:
         return self.setting("dtype", 0) if dtype is None else super().element_type(dtype)

@@ -92,8 +92,8 @@ def _model(
     if opset is None:
         opset = max(DEFAULT_OPSET, FIRST_OPSET.get(kind, 0) if form is Form.OP else 0)
     newest = onnx.defs.onnx_opset_version()
-    if not LOWEST_OPSET <= opset <= newest:
-        raise InputError(f"opset must be from {LOWEST_OPSET} to {newest}, not {opset}")
+    if opset not in range(LOWEST_OPSET, newest + 1):
+        raise InputError(f"opset must be from {LOWEST_OPSET} to {newest}, not {opset!r}")
     if unknown := sorted(options.keys() - Request.__dataclass_fields__.keys()):
         raise InputError(f"unknown option {unknown[0]!r}")
     shape: Shape = tuple(
@@ -115,6 +115,9 @@ def _model(
     else:
         results = (emit_custom if form is Form.CUSTOM else emit_primitives)(b, norm, x)
     b.rename(results[0], f"{prefix}y")
+    for name, array in b.data.items():
+        if not np.isfinite(array).all():
+            raise InputError(f"{name.removeprefix(prefix)} is too large for {array.dtype}")
     ends = [[helper.make_tensor_value_info(prefix + n, b.element_type(dtype), dims)] for n in "xy"]
     initializers = [numpy_helper.from_array(array, name) for name, array in b.data.items()]
     opsets = [helper.make_opsetid("", opset)]

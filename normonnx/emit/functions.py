@@ -12,15 +12,17 @@ from onnx import helper, numpy_helper
 from normonnx import ops
 from normonnx.emit.builder import FunctionBuilder
 from normonnx.emit.parts import Site, framed
-from normonnx.emit.primitives import arithmetic, emit_primitives
+from normonnx.emit.primitives import arithmetic
 from normonnx.emit.standard import emit_standard
 from normonnx.graph.functions import walk
-from normonnx.graph.graph import delete_where
+from normonnx.graph.graph import delete_where, opsets_of
 from normonnx.norm import OVER_AXES, Norm, statistics_axes
 from normonnx.sizes import symbol
 from normonnx.tensors import FLOAT32, Tensor
 
 _FUNCTIONS_IR_VERSION = 8
+#: Past any rank, and exact as a float32, which constants are before opset 9.
+_END = 1024
 _TAKE_PER_SAMPLE = ("AdaIN", "GroupNorm", "ChannelsLastGroupNorm")
 
 
@@ -37,7 +39,7 @@ def add_functions(model: onnx.ModelProto) -> None:
         if all(node.domain != ops.DOMAIN for graph in graphs for node in walk(graph.node)):
             delete_where(model.opset_import, lambda each: each.domain == ops.DOMAIN)
         return
-    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+    opset = opsets_of(model).get("", 0)
     if not opset:
         model.opset_import.add(domain="", version=(opset := 13))
     if all(each.domain != ops.DOMAIN for each in model.opset_import):
@@ -93,22 +95,26 @@ def function_for(op: ops.CustomOp, opset: int) -> onnx.FunctionProto:
 
 def _over_axes(site: Site) -> str:
     # This Reshape copies nothing. It keeps the Cast out of ONNX Runtime's own fusion of the body.
-    same = site.b.op("Reshape", site.x.name, site.b.op("Shape", "X"))
+    b = site.b
+    same = b.op("Reshape", site.x.name, b.op("Mul", b.op("Shape", "X"), b.ints([0])))
     return arithmetic(replace(site, x=replace(site.x, name=same)))
 
 
 def _over_three_axes(b: FunctionBuilder, norm: Norm) -> str:
     """One body serves every rank, by merging the spatial axes."""
     samples, channels, positions = map(symbol, "NCS")
+    sizes = b.op("Shape", "X")
+    spatial = b.slice(sizes, 1, -1) if norm.channels_last else b.slice(sizes, 2, _END)
+    # No size is -1, for the reason given in `Site.grouped`.
+    merged = b.op("ReduceProd", b.op("Concat", b.ints([1]), spatial, axis=0))
     if norm.channels_last:
-        last = b.op("Sub", b.op("Shape", b.op("Shape", "X")), b.ints([1]))
-        target = b.op("Concat", b.ints([0, -1]), b.op("Gather", b.op("Shape", "X"), last), axis=0)
+        parts = [b.slice(sizes, 0, 1), merged, b.slice(sizes, -1, _END)]
         shape = samples, positions, channels
     else:
-        target, shape = b.ints([0, 0, -1]), (samples, channels, positions)
+        parts, shape = [b.slice(sizes, 0, 2), merged], (samples, channels, positions)
+    target = b.op("Concat", *parts, axis=0)
     x = Tensor(b.op("Reshape", b.cast("X", None, FLOAT32), target), FLOAT32, shape)
-    emit = emit_standard if norm.has_stored_statistics or 0 not in norm.axes else emit_primitives
-    return b.cast(emit(b, norm, x)[0], FLOAT32, None)
+    return b.cast(emit_standard(b, norm, x)[0], FLOAT32, None)
 
 
 def _add_tensor_copies(node: onnx.NodeProto, function: onnx.FunctionProto) -> None:

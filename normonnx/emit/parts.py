@@ -87,9 +87,16 @@ class Site:
 
     def grouped(self, normalize: Callable[[str], str]) -> str:
         """Apply `normalize` to the (N, groups, rest) view of the input."""
-        target = self.b.ints_around(0, "num_groups", self.norm.groups, -1)
-        y = normalize(self.b.op("Reshape", self.x.name, target))
-        return self.b.op("Reshape", y, self.b.op("Shape", self.x.name))
+        b, groups = self.b, self.norm.groups
+        sizes = b.op("Shape", self.x.name)
+        if isinstance(shape_of(self.x)[0], int):
+            target = b.ints([0, groups, -1])
+        else:
+            # An empty batch leaves -1 undefined, and ONNX Runtime turns a lone computed size to -1.
+            number = b.op("Reshape", b.number("num_groups", groups, np.int64), b.ints([1]))
+            size = b.op("Div", b.op("ReduceProd", b.slice(sizes, 1, self.rank)), number)
+            target = b.op("Concat", b.slice(sizes, 0, 1), number, size, axis=0)
+        return b.op("Reshape", normalize(b.op("Reshape", self.x.name, target)), sizes)
 
     def activate(self, y: str) -> str:
         op, constant = self.b.op, self.constant

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ PARAMETERS = {
     Kind.SWITCHABLE: (*_STORED, "mean_logits", "var_logits"),
     Kind.RMS: ("scale",),
 }
+_NUMBERS = {"groups": Integral | None, "axis": Integral | None, "epsilon": Real, "alpha": Real}
 _DEFAULTS = {"scale": 1.0, "bias": 0.0, "mean": 0.0, "var": 1.0, "gate": 0.5, "frequency": 1.0}
 
 
@@ -98,8 +100,11 @@ class Request:
         for option, (is_given, kinds) in applies.items():
             if is_given and kind not in kinds:
                 raise InputError(f"{option} does not apply to {kind} norm")
-        if kind is Kind.GROUP and (self.groups is None or self.groups < 1):
-            raise InputError("group norm needs a positive number of groups")
+        for option, wanted in _NUMBERS.items():
+            if not isinstance(value := getattr(self, option), wanted):
+                raise InputError(f"{option} cannot be {value!r}")
+        if kind is Kind.GROUP and not 0 < (self.groups or 0) < 2**31:
+            raise InputError("group norm needs a positive number of groups, below 2**31")
         if not 0 <= self.epsilon <= float(np.finfo(np.float32).max):
             raise InputError(f"epsilon must be finite and not negative, not {self.epsilon}")
         if self.correction not in (0, 1):

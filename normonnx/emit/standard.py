@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from normonnx.tensors import FLOAT16, FLOAT64, Operand, Tensor, calculate, tenso
 
 #: The opset that brought each kind's op. Opsets 18 to 20 have a deprecated GroupNormalization.
 FIRST_OPSET = {Kind.LAYER: 17, Kind.GROUP: 21, Kind.RMS: 23}
-_TRAINING_MODE = 14
 
 
 def emit_standard(b: Builder, norm: Norm, x: Tensor, group_op: bool = False) -> list[str]:
@@ -41,8 +39,9 @@ def why_no_op(norm: Norm, x: Tensor, opset: int) -> str | None:
             return "ONNX has no op for an inner axis"
         if opset < FIRST_OPSET[kind]:
             return f"its op needs opset {FIRST_OPSET[kind]}"
-    elif kind is Kind.BATCH and not norm.has_stored_statistics and opset < _TRAINING_MODE:
-        return f"its op needs opset {_TRAINING_MODE}"
+    elif kind is Kind.BATCH and not norm.has_stored_statistics:
+        # In that mode ONNX Runtime writes to constants, so one NaN spoils every later run.
+        return "ONNX has an op for it only in training mode"
     return None
 
 
@@ -87,15 +86,8 @@ def _over_trailing_axes(site: Site, epsilon: float) -> str:
 
 
 def _batch(site: Site, epsilon: float) -> str:
-    b, x = site.b, site.x.name
-    affine = site.per_channel("scale"), site.per_channel("bias")
-    if site.norm.has_stored_statistics:
-        stored = site.per_channel("mean"), site.per_channel("var")
-        return b.op("BatchNormalization", x, *affine, *stored, epsilon=epsilon)
-    unused = site.per_channel("mean", np.zeros(())), site.per_channel("var", np.ones(()))
-    # ONNX Runtime updates the running statistics in place. Momentum 1 leaves them as they are.
-    training: Any = {"epsilon": epsilon, "training_mode": 1, "momentum": 1.0}
-    return b.node("BatchNormalization", [x, *affine, *unused], 3, **training)[0]
+    inputs = map(site.per_channel, ("scale", "bias", "mean", "var"))
+    return site.b.op("BatchNormalization", site.x.name, *inputs, epsilon=epsilon)
 
 
 def _batch_instance(site: Site, epsilon: float) -> str:

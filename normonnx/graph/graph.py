@@ -11,6 +11,7 @@ import onnx
 
 from normonnx.errors import ModelError
 from normonnx.graph import functions
+from normonnx.graph.annotations import drop_stale_sizes
 from normonnx.graph.constants import Constants
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Node, Scope, Value, in_order
@@ -37,7 +38,7 @@ class Graph:
     def __init__(self, model: Model) -> None:
         self.model = model
         proto = model.proto
-        self.opsets = {_domain(each): each.version for each in proto.opset_import}
+        self.opsets = opsets_of(proto)
         self.constants = Constants(model.weights)
         self.scopes: list[Scope] = []
         self._functions = functions.inlinable(proto)
@@ -100,7 +101,7 @@ class Graph:
         """Put `new` where `at` or the first of `old` is, and drop whatever only `old` needed.
 
         The new nodes produce the outputs of `old` that are still read. An entry of `data` becomes
-        an initializer, and may take the name of such an output.
+        an initializer, and may take the name of such an output if `can_store` says so.
         """
         first = at or in_order(old)[0]
         scope = first.scope
@@ -124,6 +125,10 @@ class Graph:
             node.is_new = True
         return added
 
+    def can_store(self, value: Value, scope: Scope) -> bool:
+        """Whether an initializer may take the value's name. See `_add_initializer`."""
+        return not value.is_output and (scope is self.main or self.model.proto.ir_version >= 4)
+
     def redirect(self, node: Node, old: Value, new: Value) -> None:
         """Make a node read another value."""
         for index, value in enumerate(node.inputs):
@@ -137,6 +142,8 @@ class Graph:
         """Write the edits into the model. Calls that no edit touched are put back as they were."""
         if close_calls:
             self._close_untouched_calls()
+        if self._edited:
+            drop_stale_sizes(self.scopes)
         proto = self.model.proto
         for scope in reversed(self.scopes):
             unused = {
@@ -243,8 +250,6 @@ class Graph:
         home = self.main if is_listed else scope
         home.proto.initializer.append(self.model.weights.store(name, array))
         tensor = home.proto.initializer[-1]
-        if home is not scope and name in scope.values:
-            home.values[name] = scope.values.pop(name)
         self._declare_initializer(home, tensor)
         if is_listed:
             info = onnx.helper.make_tensor_value_info(name, tensor.data_type, array.shape)
@@ -268,6 +273,17 @@ class Graph:
             for node in inside:
                 del scope.nodes[node]
             scope.nodes[Node(call.proto, scope, call.nodes[-1].position)] = None
+
+
+def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
+    """Of two imports of one domain, the last counts."""
+    versions = {each.domain: each.version for each in model.opset_import}
+    if (
+        "ai.onnx" in versions
+        and versions.setdefault("", versions["ai.onnx"]) != versions["ai.onnx"]
+    ):
+        raise ModelError("the model imports two versions of the standard opset")
+    return {domain: version for domain, version in versions.items() if domain != "ai.onnx"}
 
 
 def delete_where(repeated: Any, condition: Any) -> None:

@@ -91,6 +91,8 @@ def _read_file(path: Path) -> Model:
     assert not isinstance(file, Path)
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         _refuse_pointer(path, data[:64])
+        if data[4:8] == b"ORTM":
+            raise ModelError(f"{path} is in ONNX Runtime's own format; use the ONNX original")
         skeleton = wire.cut_weights(data, SMALLEST_DETACHED, _own_file_reference)
     return Model(onnx.ModelProto.FromString(skeleton), weights)
 

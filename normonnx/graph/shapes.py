@@ -2,7 +2,8 @@
 
 ONNX's own rule is used for most ops. Going node by node adds what its whole-graph inference lacks:
 shapes computed from other shapes, and a rank that is known again after an op that lost it.
-Annotations in the file are often stale, so they count only where nothing can be inferred.
+Annotations in the file are often stale. They count only where nothing can be inferred, and only
+for the type and the rank.
 """
 
 from __future__ import annotations
@@ -29,8 +30,12 @@ _SAME_AS_INPUT = {
     *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
     *("MeanVarianceNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
     *(f"{ops.DOMAIN}::{name}" for name in ops.OPS),
+    *(f"com.microsoft::{prefix}Gelu" for prefix in ("", "Bias", "Fast", "Quick")),
+    *(f"com.microsoft::Skip{prefix}LayerNormalization" for prefix in ("", "Simplified")),
 }
 _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow"}
+#: The first two inputs of these have one type, so an unknown one follows from the other.
+_OF_ONE_TYPE = {"Add", "Sub", "Mul", "Div", "Conv", "ConvTranspose", "Gemm", "MatMul"}
 _RUNTIME_ONLY = {"SimplifiedLayerNormalization"}
 
 
@@ -55,8 +60,6 @@ class Shapes:
         self._numbers = itertools.count()
         self._inferred: dict[Any, list[onnx.TypeProto | None]] = {}
         self._verified: set[Any] = set()
-        #: With a dynamic input, fixed sizes in annotations may date from before it was made so.
-        self.trusts_declared_sizes = True
 
     def unknown(self) -> Size:
         return symbol(f"?{next(self._numbers)}")
@@ -66,16 +69,13 @@ class Shapes:
         dims = declared.tensor_type.shape.dim
         names = [dim.dim_param for dim in dims]
         if scope.owner is not None:
-            if not self.trusts_declared_sizes:
-                self._forget_sizes(value)
+            self._forget_sizes(value)
         elif value.shape is not None:
             # A name such as "?" stands for any size, not for the same size wherever it appears.
             value.shape = tuple(
                 symbol(name) if names.count(name) == 1 and _is_a_name(name) else dim
                 for name, dim in zip(names, value.shape, strict=True)
             )
-        if scope.owner is None and value.initializer is None and not is_static(value.shape):
-            self.trusts_declared_sizes = False
 
     def inherit(self, body: Scope, owner: Node) -> None:
         """Give the inputs of a Loop or Scan body what the owner's inputs say of them."""
@@ -99,12 +99,17 @@ class Shapes:
         for value in outputs:
             value.dtype = value.shape = None
         first = node.input(0)
+        if node.op in _OF_ONE_TYPE and schema:
+            for value, other in itertools.permutations(node.inputs[:2]):
+                value.dtype = other.dtype if value.dtype is None else value.dtype
         if node.op == "If":
             self._merge_branches(node)
+        elif node.op in ("Loop", "Scan") and node.bodies:
+            self._leave_body(node, node.bodies[0])
         elif first and node.op in _SAME_AS_INPUT and node.outputs and node.output:
-            for value in outputs if "::" in node.op else [node.output]:
+            for value in outputs if node.proto.domain == ops.DOMAIN else [node.output]:
                 value.dtype, value.shape = first.dtype, first.shape
-            if node.op.endswith(("RMSNormalization", "SimplifiedLayerNormalization")):
+            if node.op in ("RMSNormalization", "SimplifiedLayerNormalization"):
                 node.output.dtype = node.inputs[-1] and node.inputs[-1].dtype
         elif schema and first and node.op in _BROADCASTING:
             node.output.dtype = first.dtype
@@ -117,8 +122,7 @@ class Shapes:
                 dtype = value.dtype
                 self._read(value, node.scope.declared[value.name], {})
                 value.dtype = value.dtype if dtype is None else dtype
-                if not self.trusts_declared_sizes:
-                    self._forget_sizes(value)
+                self._forget_sizes(value)
 
     def _verify(self, node: Node) -> onnx.defs.OpSchema | None:
         """The node's schema. Passes rely on a standard node having the inputs that it requires."""
@@ -245,6 +249,20 @@ class Shapes:
                 if len({result.rank for result in results}) == 1 and shapes[0] is not None:
                     columns = zip(*shapes, strict=True)
                     self._assign(value, [c[0] if len(set(c)) == 1 else None for c in columns])
+
+    def _leave_body(self, node: Node, body: Scope) -> None:
+        """The outputs of a Loop or Scan get types and ranks. Sizes may change with each turn."""
+        skipped, scanned = node.op == "Loop", node.attributes.get("num_scan_inputs", 0)
+        initial = node.inputs[2 * skipped : len(node.inputs) - scanned]
+        rows = itertools.zip_longest(node.outputs, body.outputs[skipped:], initial)
+        for index, (value, result, start) in enumerate(rows):
+            if not value or not result:
+                continue
+            value.dtype, value.container = result.dtype, result.container
+            is_stacked = index >= len(initial)
+            is_steady = is_stacked or (start and start.rank == result.rank)
+            if result.rank is not None and is_steady and self._opsets.get("", 0) >= 9:
+                self._assign(value, [None] * (result.rank + is_stacked))
 
     def _read(self, value: Value, type_: onnx.TypeProto, sizes: dict[str, Size]) -> None:
         if not type_.HasField("tensor_type"):

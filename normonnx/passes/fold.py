@@ -8,16 +8,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from normonnx.graph.nodes import Node, in_order
+from normonnx.emit.builder import Builder
+from normonnx.graph.nodes import Node, Value, in_order
 from normonnx.passes.linear import Linear, Refusal, folded, read_linear, why_fixed
 from normonnx.passes.probe import Probe
 from normonnx.passes.report import AFFINE, Action, Entry
 from normonnx.passes.rewriter import Rewriter, sources
+from normonnx.passes.views import (
+    flattened,
+    flattening,
+    has_constant_settings,
+    moved_axis,
+    passes_on,
+)
 from normonnx.progress import track
 from normonnx.recognize.affine import STORED_OPS, Affine, chains_before, read_step, read_stored
-from normonnx.recognize.rules import VIEWS
 from normonnx.recognize.stored import as_norm
-from normonnx.sizes import Shape, count
+from normonnx.sizes import Shape, count, is_static
 from normonnx.tensors import HALF_TYPES
 
 #: The most elements of a shared weight that is copied for the sake of a fold.
@@ -35,25 +42,38 @@ class _Fold:
     layer: Linear
     chain: Affine
     is_before: bool
-    #: The nodes among those of a chain after the layer that move the channel axis at most.
+    #: The nodes between and among them that move the channel axis at most.
     views: Sequence[Node] = ()
+
+    @property
+    def x(self) -> Value:
+        return self.chain.x if self.is_before else self.layer.x
 
     @property
     def nodes(self) -> list[Node]:
         return in_order([self.layer.node, *self.views, *self.chain.nodes])
 
 
-def fold_backward(rewriter: Rewriter, objections: Objections) -> None:
+def fold_all(rewriter: Rewriter) -> Objections:
+    objections: Objections = {}
+    _fold_backward(rewriter, objections)
+    _fold_forward(rewriter, objections)
+    return objections
+
+
+def _fold_backward(rewriter: Rewriter, objections: Objections) -> None:
     for layer in _layers(rewriter, "Folding"):
         fold = _longest_after(rewriter, layer, objections)
         if fold and not _is_own_bias(layer, fold.chain):
             _attempt(rewriter, fold, objections)
 
 
-def fold_forward(rewriter: Rewriter, objections: Objections) -> None:
+def _fold_forward(rewriter: Rewriter, objections: Objections) -> None:
     for layer in _layers(rewriter, "Folding forward"):
-        chain = None
-        for longer in chains_before(rewriter.graph, layer.x, layer.rank, rewriter.protected):
+        chain, views = None, flattening(layer, rewriter.protected)
+        x = views[0].inputs[0] if views else layer.x
+        for found in chains_before(rewriter.graph, x, x.rank or layer.rank, rewriter.protected):
+            longer = flattened(found, layer) if views else found
             if not longer.fits(layer.input_axis, layer.inputs) or _may_broadcast(longer):
                 break
             if longer.shift.any() and layer.reads_padding:
@@ -69,7 +89,7 @@ def fold_forward(rewriter: Rewriter, objections: Objections) -> None:
             if not needs_add or longer.has_norm_op or len(longer.nodes) > 1:
                 chain = longer
         if chain:
-            _attempt(rewriter, _Fold(layer, chain, True), objections)
+            _attempt(rewriter, _Fold(layer, chain, True, views), objections)
 
 
 def cancels(chain: Affine) -> bool:
@@ -78,7 +98,7 @@ def cancels(chain: Affine) -> bool:
 
 def entries_for(rewriter: Rewriter, chain: Affine, action: Action, detail: str) -> list[Entry]:
     """One entry for each norm op in the chain, or else one for the whole."""
-    graph, rank = rewriter.graph, None if chain.axis is None else 1 - chain.axis
+    graph, rank = rewriter.graph, chain.x.rank or (chain.axis and 1 - chain.axis)
     matches = [read_stored(graph, node, rank) for node in chain.nodes if node.op in STORED_OPS]
     entries = [Entry.of_match(m, action, detail) for m in matches or [as_norm(graph, chain)] if m]
     return entries or [Entry.of_nodes(AFFINE, chain.nodes, action, detail)]
@@ -109,32 +129,12 @@ def _longest_after(rewriter: Rewriter, layer: Linear, objections: Objections) ->
             assert chain
             is_per_channel = chain.size > 1 or step.axis is not None
             fold = _Fold(layer, replace(chain, axis=axis if is_per_channel else None), False, views)
-        elif (moved := _moved_axis(node, axis)) and all(
-            v and v.is_constant for v in node.inputs[1:]
-        ):
+        elif (moved := moved_axis(node, axis)) and has_constant_settings(node):
             views, rank, axis = [*views, node], node.output.rank, moved
         else:
             break
         value = node.output
     return fold
-
-
-def _moved_axis(node: Node, axis: int) -> int | None:
-    before, after = node.inputs[0].shape, node.output.shape
-    if not before or not after or -axis > len(before) or node.op not in (*VIEWS, "Identity"):
-        return None
-    if node.op == "Transpose":
-        order = list(node.attributes.get("perm", range(len(before))[::-1]))
-        is_valid = sorted(order) == list(range(len(before)))
-        return order.index(len(before) + axis) - len(after) if is_valid else None
-    return next(
-        (
-            moved
-            for moved in range(-1, -len(after) - 1, -1)
-            if after[moved] == before[axis] and count(after[moved:]) == count(before[axis:])
-        ),
-        None,
-    )
 
 
 def _may_broadcast(chain: Affine) -> bool:
@@ -157,7 +157,7 @@ def _attempt(rewriter: Rewriter, fold: _Fold, objections: Objections) -> None:
     detail = f"into the {fold.layer.node.op} {side} it"
     entries = entries_for(rewriter, fold.chain, Action.FOLDED, detail)
     try:
-        objection = why_fixed(fold.layer) or _apply(rewriter, fold)
+        objection = why_fixed(fold.layer, fold.x) or _apply(rewriter, fold)
     except Refusal as refusal:
         objection = str(refusal)
     if objection:
@@ -174,8 +174,9 @@ def _apply(rewriter: Rewriter, fold: _Fold) -> str | None:
     with np.errstate(all="ignore"):
         weight, bias = folded(rewriter.graph.constants, layer, chain, fold.is_before)
     b, node = rewriter.builder(layer.node.label), _copy(layer.node)
+    x = _viewed(rewriter, b, chain.x.name, fold.views) if fold.is_before else layer.x.name
     b.nodes.append(node)
-    node.input[layer.node.inputs.index(layer.x)] = chain.x.name if fold.is_before else layer.x.name
+    node.input[layer.node.inputs.index(layer.x)] = x
     if weight is not None:
         node.input[layer.node.inputs.index(layer.weight)] = b.constant(
             weight, weight.dtype, "weight"
@@ -189,17 +190,28 @@ def _apply(rewriter: Rewriter, fold: _Fold) -> str | None:
         for attribute in node.attribute:
             if attribute.name == "beta":
                 attribute.f = 1.0
-    for view in fold.views:
-        operands = [b.ints(rewriter.graph.constants.get(each)) for each in view.inputs[1:]]
-        b.nodes.append(node := _copy(view))
-        node.input[:] = result, *operands
-        result = node.output[0] = b.name("view")
+    if not fold.is_before:
+        result = _viewed(rewriter, b, result, fold.views)
     b.rename(result, fold.nodes[-1].output.name)
-    x = chain.x if fold.is_before else layer.x
-    shape = x.shape if fold.views else _small_input(layer)
-    free_axes = set(range(len(shape or ()))) - {len(shape or ()) + layer.input_axis}
-    probe = Probe(fold.nodes, {x: shape or ()}, free_axes if fold.views else ())
-    return rewriter.replace(fold.nodes[-1:], b, probe, at=layer.node)
+    return rewriter.replace(fold.nodes[-1:], b, _probe(fold), at=layer.node)
+
+
+def _viewed(rewriter: Rewriter, b: Builder, name: str, views: Sequence[Node]) -> str:
+    for view in views:
+        if not passes_on(view):
+            operands = [b.ints(rewriter.graph.constants.get(each)) for each in view.inputs[1:]]
+            b.nodes.append(node := _copy(view))
+            node.input[:] = name, *operands
+            name = node.output[0] = b.name("view")
+    return name
+
+
+def _probe(fold: _Fold) -> Probe:
+    if all(map(passes_on, fold.views)):
+        return Probe(fold.nodes, {fold.x: _small_input(fold.layer)})
+    shape = fold.x.shape or ()
+    free_axes = set(range(len(shape))) - {len(shape) + fold.layer.input_axis}
+    return Probe(fold.nodes, {fold.x: shape}, {0} if fold.is_before else free_axes)
 
 
 def _why_no_copy(rewriter: Rewriter, layer: Linear, chain: Affine) -> str | None:
@@ -222,10 +234,14 @@ def _small_input(layer: Linear) -> Shape:
         shape[layer.input_axis] = layer.inputs
         return tuple(shape)
     kernel = layer.weight.dims[2:]
-    if "output_shape" in attributes and layer.x.shape:
-        return layer.x.shape
-    dilations = attributes.get("dilations") or [1] * len(kernel)
-    return (1, layer.inputs, *((k - 1) * d + 2 for k, d in zip(kernel, dilations, strict=False)))
+    dilations, strides = (attributes.get(n) or [1] * len(kernel) for n in ("dilations", "strides"))
+    if "output_shape" in attributes:
+        pairs = zip(attributes["output_shape"][-len(kernel) :], strides, strict=False)
+        fitting = (1, layer.inputs, *(-(-size // max(stride, 1)) for size, stride in pairs))
+        return layer.x.shape if is_static(layer.x.shape) else fitting  # type: ignore[return-value]
+    # The padding of a ConvTranspose is cut from its output.
+    least = 2 + 2 * max(attributes.get("pads") or [0]) * (node.op == "ConvTranspose")
+    return 1, layer.inputs, *((k - 1) * d + least for k, d in zip(kernel, dilations, strict=False))
 
 
 def _copy(node: Node) -> onnx.NodeProto:

@@ -13,7 +13,7 @@ from normonnx.emit.custom import emit_custom, why_no_kernel
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.standard import FIRST_OPSET, emit_standard, why_no_op
 from normonnx.graph.graph import Graph
-from normonnx.graph.nodes import Node
+from normonnx.graph.nodes import Node, Value
 from normonnx.norm import OVER_AXES, Norm
 from normonnx.passes.probe import Probe
 from normonnx.passes.report import Action
@@ -22,9 +22,10 @@ from normonnx.recognize import rules
 from normonnx.recognize.match import Match
 from normonnx.recognize.regions import NO_EPSILON
 from normonnx.sizes import Size, symbol
-from normonnx.tensors import Tensor
+from normonnx.tensors import FLOAT16, Tensor
 
 Emitter = Callable[[Builder, Norm, Tensor], list[str]]
+_TRAINING = "it is in training mode"
 
 
 def fuse(rewriter: Rewriter, match: Match, group_op: bool) -> Verdict:
@@ -40,8 +41,8 @@ def _to_kernel(rewriter: Rewriter, match: Match) -> Verdict:
         return Action.KEPT, "already a kernel"
     if objection := why_no_kernel(match.norm, _input_type(match)):
         return Action.LEFT, objection
-    if [node.op for node in match.nodes[:1]] == ["BatchNormalization"] and _is_plain(match):
-        return Action.LEFT, "it is in training mode"
+    if _is_in_training_mode(match):
+        return Action.LEFT, _TRAINING
     b = emitted(rewriter, match, emit_custom)
     op = next(node.op_type for node in b.nodes if node.domain == ops.DOMAIN)
     return outcome(rewrite(rewriter, match, b), Action.FUSED, f"into {ops.DOMAIN}::{op}")
@@ -59,10 +60,10 @@ def _to_standard(rewriter: Rewriter, match: Match, group_op: bool) -> Verdict:
     graph, old_ops = rewriter.graph, {node.op for node in match.nodes}
     group_op = group_op and graph.opset >= FIRST_OPSET[Kind.GROUP]
     objection = why_no_op(match.norm, _input_type(match), graph.opset)
+    if _is_in_training_mode(match):
+        return Action.LEFT, _TRAINING
     if objection and not _is_custom(match):
         return Action.LEFT, objection
-    if "BatchNormalization" in old_ops and _is_plain(match):
-        return Action.LEFT, "it is in training mode"
     # GroupNormalization is not brought in unasked, and is not taken away either.
     keeps_op = group_op or "GroupNormalization" in old_ops
     b = emitted(rewriter, match, partial(emit_standard, group_op=keeps_op))
@@ -96,6 +97,8 @@ def emitted(rewriter: Rewriter, match: Match, emit: Emitter) -> Builder:
 
 
 def rewrite(rewriter: Rewriter, match: Match, b: Builder) -> str | None:
+    if _may_crash_runtime(match.output):
+        return "ONNX Runtime would crash on the float16 Transpose and MatMul after it"
     return rewriter.replace(_ends(match), b, _probe(match), protect=True)
 
 
@@ -150,6 +153,19 @@ def _is_custom(match: Match) -> bool:
     return match.nodes[0].proto.domain == ops.DOMAIN
 
 
-def _is_plain(match: Match) -> bool:
-    """Whether it is batch norm of the input as it comes, and not another norm of a view of it."""
-    return match.norm.kind is Kind.BATCH and not match.norm.has_stored_statistics
+def _is_in_training_mode(match: Match) -> bool:
+    """Whether the op is batch norm of the input as it comes, and not another norm of a view."""
+    is_plain = match.norm.kind is Kind.BATCH and not match.norm.has_stored_statistics
+    return is_plain and any(node.op == "BatchNormalization" for node in match.nodes)
+
+
+def _may_crash_runtime(y: Value) -> bool:
+    """ONNX Runtime crashes at load on a cast to float16, a Transpose of the batch, and a MatMul."""
+    rank = y.rank or 0
+    inner = list(range(1, rank - 1))
+    return (y.dtype == FLOAT16 and rank > 2) and any(
+        node.op == "Transpose"
+        and node.attributes.get("perm") in ([*inner, 0, rank - 1], [*inner, rank - 1, 0])
+        and any(reader.op == "MatMul" for reader in node.output.readers)
+        for node in y.readers
+    )

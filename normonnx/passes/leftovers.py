@@ -150,7 +150,7 @@ def _merge(rewriter: Rewriter, chain: Affine, emit: Callable[[Builder, Affine], 
     shape = list(chain.x.shape or ())
     shape[1] = _channels(chain)
     probe = Probe(chain.nodes, {chain.x: tuple(shape)}, {0, *range(2, len(shape))})
-    return rewriter.replace(chain.nodes[-1:], b, probe, protect=True)
+    return rewriter.replace(chain.nodes[-1:], b, probe)
 
 
 def _batch_norm(b: Builder, chain: Affine) -> str:

@@ -110,13 +110,13 @@ def why_not_constant(value: Value, role: str) -> str | None:
     return f"{role} is not constant"
 
 
-def why_fixed(layer: Linear) -> str | None:
-    """Why nothing can be folded into the layer."""
+def why_fixed(layer: Linear, x: Value) -> str | None:
+    """Why nothing can be folded into the layer, which would then read `x`."""
     objection = why_quantized(layer.weight) or why_not_constant(layer.weight, "the layer's weight")
     if layer.bias:
         objection = objection or why_not_constant(layer.bias, "the layer's bias")
     # ONNX Runtime quantizes the weights of a layer that it finds behind a DequantizeLinear.
-    return objection or why_quantized(layer.x)
+    return objection or why_quantized(x)
 
 
 def folded(

@@ -33,12 +33,13 @@ from normonnx.sizes import count
 
 #: The first opset from which each of these ops differs only in the types that it takes.
 _UNCHANGED_SINCE = {"If": 1, "Loop": 1, "Scan": 9, "Constant": 1}
+_FLATTENED_BEFORE_13 = ("Softmax", "LogSoftmax", "Hardmax")
 _MOST_ELEMENTS_SHOWN = 64
 
 
 def convert_opset(model: Model, opset: int, report: Report, check: bool) -> None:
-    if not LOWEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
-        raise InputError(f"the opset must be from {LOWEST_OPSET} to {newest}, not {opset}")
+    if opset not in range(LOWEST_OPSET, (newest := onnx.defs.onnx_opset_version()) + 1):
+        raise InputError(f"the opset must be from {LOWEST_OPSET} to {newest}, not {opset!r}")
     graph = Graph(model)
     if graph.opset in (0, opset):
         return
@@ -97,6 +98,10 @@ def _converted(graph: Graph, node: Node, opset: int, prober: Prober | None) -> B
         return b
     if node.bodies or node.op == "GroupNormalization":
         raise ModelError(f"{failure}: its meaning differs there")
+    if node.op in _FLATTENED_BEFORE_13 and (graph.opset < 13) != (opset < 13):
+        axis = node.attributes.get("axis", 1 if graph.opset < 13 else -1)
+        if node.inputs[0].rank is None and axis != -1:
+            raise ModelError(f"{failure}: its axis means another there, and its rank is unknown")
     alone = _alone(graph, node)
     try:
         result = version_converter.convert_version(alone, opset).graph
@@ -119,7 +124,8 @@ def _converted(graph: Graph, node: Node, opset: int, prober: Prober | None) -> B
         if new.name == node.proto.name:
             new.doc_string = node.proto.doc_string
             new.metadata_props.extend(node.proto.metadata_props)
-        _keep_resize_meaning(new, graph.opset, opset)
+        if new.op_type == "Resize" and graph.opset < 11 <= opset:
+            _keep_resize_meaning(new, _rounding(graph, node, failure))
         b.nodes.append(new)
     if prober and (objection := prober.proven_difference(Probe([node]), b, node.outputs)):
         raise ModelError(f"{failure}: {objection}")
@@ -172,9 +178,18 @@ def _info(value: Value) -> onnx.ValueInfoProto:
     )
 
 
-def _keep_resize_meaning(node: onnx.NodeProto, old: int, new: int) -> None:
+def _rounding(graph: Graph, node: Node, failure: str) -> str:
+    """At opset 10, the nearest element is the next one along axes that shrink."""
+    if node.op != "Resize" or node.attributes.get("mode", b"nearest") != b"nearest":
+        return "floor"
+    scales = graph.constants.get(node.input(1))
+    if scales is None or scales.min(initial=1) < 1 < scales.max(initial=1):
+        raise ModelError(f"{failure}: it may round up along one axis, and down along another")
+    return "ceil" if scales.min(initial=1) < 1 else "floor"
+
+
+def _keep_resize_meaning(node: onnx.NodeProto, rounding: str) -> None:
     """The converter leaves out that Resize got other defaults at opset 11."""
-    if node.op_type == "Resize" and old < 11 <= new:
-        settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        delete_where(node.attribute, lambda each: each.name in settings)
-        node.attribute.extend(helper.make_attribute(*each) for each in settings.items())
+    settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+    delete_where(node.attribute, lambda each: each.name in settings)
+    node.attribute.extend(helper.make_attribute(*each) for each in settings.items())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from normonnx.choices import Pass, Target
+from normonnx.choices import Kind, Pass, Target
 from normonnx.emit.functions import add_functions
 from normonnx.errors import ModelError
 from normonnx.files import PathLike
@@ -105,7 +105,7 @@ def run_passes(model: Model, settings: Settings) -> Result:
     graph = Graph(model)
     if 0 < graph.opset < LOWEST_OPSET:
         raise ModelError(
-            f"the model has opset {graph.opset}; set the opset option to {LOWEST_OPSET} or later"
+            f"the model has opset {graph.opset}: optimize it with --opset {LOWEST_OPSET} or later"
         )
     _rewrite(Rewriter(graph, report, settings.check), settings)
     add_functions(graph.finish().proto)
@@ -136,15 +136,15 @@ def _rewrite(rewriter: Rewriter, settings: Settings) -> None:
 
     spelled = activations.spelled_activations(rewriter)
     rewriter.protected.update(node for each in spelled for node in each.nodes)
-    objections: fold.Objections = {}
     if Pass.HARD_SWISH not in skipped:
         for each in spelled:
             if each.name == HARD_SWISH and each.nodes[-1].is_alive:
                 activations.name_hard_swish(rewriter, each)
-    if Pass.FOLD not in skipped:
-        fold.fold_backward(rewriter, objections)
-        fold.fold_forward(rewriter, objections)
-    leftovers.settle(rewriter, objections, Pass.FOLD not in skipped, settings.in_session)
+    may_fold = Pass.FOLD not in skipped
+    objections = fold.fold_all(rewriter) if may_fold else {}
+    leftovers.settle(rewriter, objections, may_fold, settings.in_session)
+    if may_fold and rewriter.report.count(Action.LOWERED, Kind.BATCH):
+        fold.fold_all(rewriter)  # The Mul of a lowered BatchNorm may fold where the whole did not.
 
 
 def _count_nodes(model: Model) -> int:

@@ -44,10 +44,10 @@ def _fold(rewriter: Rewriter, match: Match) -> str | None:
     if objection := rewriter.why_no_room(match.source, *nodes):
         return objection
     b = rewriter.builder(match.label)
-    if output.is_output:
-        b.rename(b.constant(weight, output.dtype, "weight"), output.name)
-    else:
+    if rewriter.graph.can_store(output, nodes[-1].scope):
         b.data[output.name] = weight
+    else:
+        b.rename(b.constant(weight, output.dtype, "weight"), output.name)
     return rewriter.replace(nodes[-1:], b, Probe(nodes))
 
 

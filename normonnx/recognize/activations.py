@@ -46,7 +46,9 @@ def activations_of(
         if len(applied) != 1 or meaning.layout != trace.meanings[value].layout:
             continue
         nodes = trace.ancestors(output)
-        if escaping(nodes, [output]):
+        # Beside a tensor of unknown rank, only a scalar is sure to leave the rank as it is.
+        may_widen = not trace.knows_rank and any(v and v.rank for n in nodes for v in n.inputs)
+        if may_widen or escaping(nodes, [output]):
             continue
         for name, (function, argument, formula) in _FORMULAS.items():
             if (

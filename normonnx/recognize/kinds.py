@@ -11,7 +11,7 @@ from normonnx.norm import Norm, statistics_axes
 from normonnx.recognize import layout as layouts
 from normonnx.recognize.algebra import NoMeaning
 from normonnx.recognize.layout import Layout, Pieces
-from normonnx.recognize.parameters import per_channel, reshaped, spans, spread
+from normonnx.recognize.parameters import per_channel, require_same_sizes, reshaped, spans, spread
 from normonnx.sizes import ratio
 from normonnx.tensors import Operand, shape_of
 
@@ -105,7 +105,7 @@ def _over_axes(norm: Norm, over: Pieces, layout: Layout) -> Norm:
         # What has the shape of the input, such as a residual or a gate, is not a parameter.
         if spanned - reduced - outer or (spanned & reduced and outer and outer <= spanned):
             raise NoMeaning
-        _run(spanned & outer, layout)
+        require_same_sizes(operand, _run(spanned & outer, layout), layout)
         operand = spread(operand, axes, layout) if spanned & reduced else operand
         parameters[name] = _without_leading_ones(operand, axes[0])
     return replace(norm, axes=tuple(axes), parameters=parameters)

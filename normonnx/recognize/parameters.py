@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial, reduce
 from typing import Any
 
@@ -60,12 +61,19 @@ def spread(operand: Operand, axes: Any, layout: Layout) -> Operand:
     return expand(operand, shape)
 
 
+def require_same_sizes(operand: Operand, axes: Iterable[int], layout: Layout) -> None:
+    """Where the input's size is open it may be 1, and the operand would then enlarge it."""
+    if any(shape_of(operand)[axis] not in (1, layouts.size_of(layout[axis])) for axis in axes):
+        raise NoMeaning
+
+
 def per_channel(operand: Operand, layout: Layout, channel_axis: int, per_sample: bool) -> Operand:
     """The operand as a scalar, as (C), or as (N, C)."""
     if not spans(operand) <= ({0, channel_axis} if per_sample else {channel_axis}):
         raise NoMeaning
     if not spans(operand):
         return reshaped(operand, ())
+    require_same_sizes(operand, [0], layout)
     operand = spread(operand, [channel_axis], layout)
     shape = shape_of(operand)
     return reshaped(operand, (shape[0],) * (shape[0] != 1) + (shape[channel_axis],))

@@ -11,9 +11,9 @@ from normonnx.graph.arithmetic import listed
 from normonnx.graph.nodes import Node
 from normonnx.recognize import layout as layouts
 from normonnx.recognize.algebra import Mean, NoMeaning, Polynomial, is_variance
-from normonnx.recognize.layout import Layout, Pieces
+from normonnx.recognize.layout import Layout, Piece, Pieces
 from normonnx.recognize.trace import Meaning, Rule, Trace
-from normonnx.sizes import count, is_whole, ratio, resolve_reshape
+from normonnx.sizes import Dim, count, is_whole, ratio, resolve_reshape
 
 Operation = Callable[[Polynomial, Polynomial], Polynomial]
 #: The default of every norm op, as the float32 that a runtime takes it for.
@@ -163,6 +163,7 @@ def _rearranged(trace: Trace, node: Node, layout: Layout) -> Layout | None:
     if target is None or target.ndim != 1 or None in target.tolist():
         return None
     if node.op == "Expand":
+        layout = _repeated(layout, target.tolist())
         return layouts.broadcast(layout, trace.align(tuple(target), layout))
     dims = resolve_reshape(shape, target.tolist(), attributes.get("allowzero", 0))
     # One size that is fixed here but not in the input can only be what the others leave over.
@@ -173,6 +174,16 @@ def _rearranged(trace: Trace, node: Node, layout: Layout) -> Layout | None:
                 trace.implied[whole], dims[axis] = dim, whole
                 break
     return layouts.reshaped(layout, dims)
+
+
+def _repeated(layout: Layout, target: list[Dim]) -> Layout:
+    """A statistic of groups, (..., groups, 1), may be repeated for each channel of its group."""
+    if len(layout) > 1 and layout[-2] and not layout[-1] and target[-1:] != [1]:
+        groups = layout[-2][-1]
+        within = Piece(groups.axis, 1, groups.stride)
+        if target[-1:] == [within.size] and not layouts.overlap([within], layouts.flat(layout)):
+            return (*layout[:-1], (within,))
+    return layout
 
 
 def _with_unit_axes(layout: Layout, axes: list[int], insert: bool) -> Layout | None:

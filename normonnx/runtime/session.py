@@ -11,6 +11,7 @@ from typing import Any
 import onnxruntime as ort
 
 from normonnx.choices import Target
+from normonnx.errors import InputError
 from normonnx.graph.load import Model, ModelSource, load
 from normonnx.graph.save import runnable
 from normonnx.passes.optimize import Settings, run_passes
@@ -45,6 +46,8 @@ class Session(ort.InferenceSession):
         target: str | None = None,
         **kwargs: Any,
     ) -> None:
+        if isinstance(validate, Sequence):
+            raise InputError("the fourth argument is `validate`; pass provider_options by name")
         provider = _first_usable(providers)
         settings = Settings(Target(target or _target_for(provider)), in_session=provider == CPU)
         result = run_passes(load(model), settings)

@@ -1,0 +1,87 @@
+"""Rewrites hold for every shape that the original runs on, whatever the file says of them."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from graphs import AFFINE, model_of, standardize
+from support import FORMS, KINDS, TARGETS, assert_close, exported, noise, optimized, parse, run
+
+import normonnx
+
+CONTRIB = {"domains": ', "com.microsoft" : 1'}
+LOOP = """Loop(turns,, x)<body=b (int64 i, bool c, float[{}] h) => (bool d, float[?,?] k)
+          {{ d = Identity(c) {} }}>"""
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_declared_size_of_one_drops_no_axis(target):
+    body = f"u = com.microsoft.FusedMatMul(x, w) {standardize('u', axes='[1,2]')} {AFFINE}"
+    model = model_of(body, w=noise(4, 4), **CONTRIB)
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("u", 1, [4, 1, 4]))
+    result = normonnx.optimize(model, target)
+    feeds = {"x": noise(4, 4, 4)}
+    assert_close(run(result.model, feeds, library=True), run(model, feeds))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_loop_state_that_grows(target):
+    inner = f"{standardize('h', axes='[0,1]')} p = Mul(n, s) k = Concat<axis=0>(p, h)"
+    model = model_of(f"y = {LOOP.format('1,4', inner)}", "N,4", turns=3)
+    optimized(model, target, {"x": noise(1, 4)})
+
+
+@pytest.mark.parametrize("target", ["standard", "kernels"])
+def test_a_batch_that_was_made_dynamic_by_hand(target):
+    body = f"r = Relu(x) {standardize('r', axes='[1,2]')} p = Mul(n, s) y = Tanh(p)"
+    model = onnx.shape_inference.infer_shapes(model_of(body, "1,4,5", s=noise(4, 1)))
+    for end in (model.graph.input[0], model.graph.output[0]):
+        end.type.tensor_type.shape.dim[0].dim_param = "N"
+    result, feeds = normonnx.optimize(model, target), {"x": noise(3, 4, 5)}
+    assert result.report.count("fused", "group") == 1
+    assert_close(run(result.model, feeds, optimized=True), run(model, feeds))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "u = com.microsoft.Gelu(x)",
+        "f = com.microsoft.FusedMatMul(x, w) u = MatMul(f, w)",
+        f"u = {LOOP.format('3,4', 'k = Tanh(h)')}",
+        "u = Scan(x)<num_scan_inputs=1, body=b (float[4] h) => (float[4] k) { k = Tanh(h) }>",
+    ],
+)
+def test_a_norm_after_an_op_with_no_annotation(source):
+    body = f"{source} {standardize('u')} {AFFINE}"
+    model = model_of(body, "3,4", w=noise(4, 4), turns=2, **CONTRIB)
+    assert optimized(model, "kernels").report.count("fused", "layer") == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("scale", "x"), [((3, 4, 1), (1, 4, 5)), ((4, 5), (3, 1, 5))])
+def test_an_input_that_its_scale_enlarges(scale, x, target):
+    model = model_of(f"{standardize()} y = Mul(n, s)", "?,?,5", s=noise(*scale))
+    optimized(model, target, {"x": noise(*x)})
+
+
+def test_a_hard_swish_that_raises_an_unknown_rank():
+    text = """g (float[3,8] x, int64[K] k) => (float[?,?,?] y) { v = Reshape(x, k) a = Add(v, t)
+        c = Clip(a, zero, six) m = Mul(v, c) y = Div(m, six) }"""
+    model = parse(text, t=np.full((1, 1, 1), 3.0), zero=0.0, six=6.0)
+    optimized(model, feeds={"x": noise(3, 8), "k": np.array([3, 8])})
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "weight"])
+def test_an_empty_batch(kind, form):
+    model, _ = exported(kind, (2, 4, 5), form, ("N", 4, 5), opset=17)
+    for library in (False, True):
+        (y,) = run(model, {"x": noise(0, 4, 5)}, library=library, optimized=True)
+        assert y.shape == (0, 4, 5)
+
+
+def test_a_nan_spoils_no_later_run():
+    model = normonnx.export("batch", ("N", 4), batch_statistics=True)
+    session, x = ort.InferenceSession(model.SerializeToString()), noise(3, 4)
+    session.run(None, {"x": x * np.nan})
+    assert_close(session.run(None, {"x": x}), [normonnx.reference.batch_norm(x)])
