@@ -47,9 +47,12 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Check each norm and the outputs, and name what is off."""
+    from normonnx.files import require_writable
     from normonnx.validation.compare import Status
     from normonnx.validation.validate import validate
 
+    if html:
+        require_writable(html)
     with showing_progress():
         report = validate(
             model,

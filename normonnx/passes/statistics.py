@@ -21,7 +21,7 @@ from normonnx.recognize import rules
 from normonnx.recognize.affine import read_stored
 from normonnx.recognize.match import Match
 from normonnx.tensors import FLOAT64, Operand, Tensor, is_float, shape_of
-from normonnx.validation.sites import all_norms
+from normonnx.validation.sites import all_norms, full_name
 from normonnx.validation.taps import Subject, Taps, can_tap
 
 
@@ -36,7 +36,7 @@ class Holder:
 
     @property
     def name(self) -> str:
-        return " > ".join(filter(None, (self.match.nodes[-1].scope.path, self.match.label)))
+        return full_name(self.match.nodes)
 
     def store(self, statistics: Mapping[str, np.ndarray]) -> None:
         """An initializer that nothing else reads keeps its name."""

@@ -86,12 +86,11 @@ def _choose_shapes(inputs: list[Input], given: Shapes) -> dict[str, tuple[int, .
             )
 
     is_stream = any(_NAMES_A_RATE.search(name.lower()) for name in by_name)
-    sequence = _AUDIO_CHUNK if is_stream else _SEQUENCE
 
     def size(each: Input, axis: int, dim: int | str) -> int:
         if isinstance(dim, int):
             return dim
-        default = _default_size(each, axis, dim.lower(), sequence)
+        default = _default_size(each, axis, dim.lower(), is_stream)
         return default if dim == "?" else sizes.setdefault(dim, default)
 
     for each in inputs:
@@ -103,7 +102,7 @@ def _choose_shapes(inputs: list[Input], given: Shapes) -> dict[str, tuple[int, .
     return chosen
 
 
-def _default_size(each: Input, axis: int, dim: str, sequence: int) -> int:
+def _default_size(each: Input, axis: int, dim: str, is_stream: bool) -> int:
     rank = len(each.dims or ())
     # With an empty cache, a decoder's mask is as long as its ids.
     if "past" in dim and "+" not in dim:
@@ -114,7 +113,10 @@ def _default_size(each: Input, axis: int, dim: str, sequence: int) -> int:
         return _AUDIO_SAMPLES if rank <= 2 else _IMAGE_SIDE
     if "channel" in dim and rank == 4:
         return 3
-    return _IMAGE_SIDE if rank >= 4 else sequence
+    if is_stream:
+        # A recurrent state is (layers, batch, size).
+        return _AUDIO_CHUNK if rank <= 2 or axis == rank - 1 else 1
+    return _IMAGE_SIDE if rank >= 4 else _SEQUENCE
 
 
 def _table_rows(ids: Value) -> int | None:

@@ -19,6 +19,8 @@ _SHAKEN = {
     *("CumSum", "DFT", "STFT", "Softmax", "LogSoftmax", "Sin", "Cos", "Exp", "Tanh", "Sigmoid"),
     *("QuantizeLinear", "DynamicQuantizeLinear", *rules.NORM_OPS),
 }
+#: Their error is a share of a spectrum's peak, which gives a part that should be 0 either sign.
+_FOURIER = ("DFT", "STFT")
 _ROUNDINGS = 4
 
 
@@ -33,7 +35,8 @@ def shaken(model: Model) -> Model:
         b.nodes.append(proto)
         if node.output and is_float(node.output.dtype):
             proto.output[0] = b.name("exact")
-            b.rename(_jittered(b, node.output, proto.output[0], 2 * seed + 1), node.output.name)
+            moved = _jittered(b, node.output, proto.output[0], 2 * seed + 1, node.op in _FOURIER)
+            b.rename(moved, node.output.name)
         graph.replace([node], b.nodes, b.data)
     return graph.finish(close_calls=False)
 
@@ -45,11 +48,12 @@ def _is_shaken(node: Node) -> bool:
     return is_statistic or node.op in _SHAKEN or node.proto.domain == ops.DOMAIN
 
 
-def _jittered(b: Builder, like: Value, name: str, seed: int) -> str:
+def _jittered(b: Builder, like: Value, name: str, seed: int, is_spectrum: bool = False) -> str:
     """The tensor with each element moved by a few roundings."""
     is_half = like.dtype in HALF_TYPES
     dtype = FLOAT32 if is_half else like.dtype
     size = resolution(like.dtype) * (1 if is_half else _ROUNDINGS)
     wide = b.cast(name, like.dtype, dtype)
     shares = b.op("RandomUniformLike", wide, low=-size, high=size, seed=float(seed + 1))
-    return b.cast(b.op("Add", wide, b.op("Mul", wide, shares)), dtype, like.dtype)
+    sizes = b.reduce("ReduceMax", b.op("Abs", wide), [-2, -1]) if is_spectrum else wide
+    return b.cast(b.op("Add", wide, b.op("Mul", sizes, shares)), dtype, like.dtype)

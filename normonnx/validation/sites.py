@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -41,7 +41,7 @@ class Site:
 
     @property
     def name(self) -> str:
-        return " > ".join(filter(None, (self.scope.path, label_of(self.nodes))))
+        return full_name(self.nodes)
 
     @property
     def tapped(self) -> list[Value]:
@@ -149,6 +149,10 @@ class NearMissSite(Site):
             helper.make_graph(nodes, "site", [*infos(self.inputs)], [*infos(self.outputs)])
         )
         return open_baseline(replace(self.graph.model, proto=proto))
+
+
+def full_name(nodes: Sequence[Node]) -> str:
+    return " > ".join(filter(None, (nodes[-1].scope.path, label_of(nodes))))
 
 
 def all_norms(graph: Graph) -> tuple[list[Match], list[NearMiss]]:

@@ -48,6 +48,12 @@ def test_generated_inputs_are_valid_and_seeded():
     assert feeds_of(TEXT_MODEL, None, shapes={"length": 7})[0]["input_ids"].shape == (1, 7)
 
 
+def test_a_streaming_model_gets_one_chunk_and_one_state():
+    model = parse("g (float[?, ?] input, float[2, ?, 8] state, int64 sr) => () {}")
+    (feeds,) = feeds_of(model, None)
+    assert (feeds["input"].shape, feeds["state"].shape) == ((1, 512), (2, 1, 8))
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [

@@ -193,6 +193,29 @@ def test_a_runtime_is_compared_up_to_where_chaos_begins():
     assert (tensor.name, tensor.status) == ("large", "passed")
 
 
+def test_the_sign_of_a_part_of_a_spectrum_that_should_be_zero_is_chaotic():
+    """A real signal's first and middle bins are real, so their phase may be π or -π."""
+
+    def signs(keep):
+        return parse(
+            """g (float[1, 200, 1] x) => (float[1, ?, 11] y) {
+                spectrum = STFT(x, step, window)
+                imaginary = Gather<axis = 3>(spectrum, one)
+                kept = Mul(imaginary, keep)
+                y = Sign(kept)
+            }""",
+            step=20,
+            window=np.ones(20),
+            one=1,
+            keep=np.float32(keep),
+        )
+
+    x = np.float32(np.cos(np.arange(200) * np.pi) + 1 + noise(200) / 100).reshape(1, -1, 1)
+    exact = signs([0, *[1] * 9, 0])
+    against, _ = normonnx.validate(exact, against=signs([1] * 11), inputs={"x": x}).verdicts
+    assert "chaotic" in against.outputs[0].cause
+
+
 def test_a_check_that_compared_nothing_does_not_pass():
     model = parse("g (float[N] x) => (float[N] y) { y = Log(x) }")
     for x in (np.zeros(0, np.float32), np.full(3, -1, np.float32)):

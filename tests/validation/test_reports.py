@@ -88,3 +88,11 @@ def test_nothing_compared_is_no_pass():
     status, _, err = command("validate", "a.onnx", "--inputs", "empty.npz")
     assert status == 1
     assert "nothing could be compared" in err
+
+
+@pytest.mark.parametrize("arguments", [("validate", "--html"), ("calibrate", "--data", ".", "-o")])
+def test_a_file_that_cannot_be_written_is_refused_before_the_work(arguments, tmp_path):
+    name, *options = arguments
+    status, _, err = command(name, tmp_path / "unread.onnx", *options, tmp_path / "no" / "out")
+    assert status == 2
+    assert "cannot write" in err
