@@ -259,3 +259,13 @@ def test_float16_before_the_transpose_that_crashes_onnx_runtime(target):
     body = f"{standardize()} t = Transpose<perm=[1,0,2]>(n) y = MatMul(t, w)"
     model = model_of(body, dtype="float16", w=noise(4, 4).astype(np.float16))
     assert normonnx.optimize(model, target).model == model
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_scale_whose_name_is_in_two_scopes(target):
+    body = f"""y = If(c)<then_branch=t () => (float[4,4,4] k) {{ {standardize()} k = Mul(n, s) }},
+                         else_branch=e () => (float[4,4,4] z) {{ z = Mul(x, s) }}>"""
+    model = model_of(body, inputs=", bool c")
+    inner = onnx.numpy_helper.from_array(noise(4, seed=9), "s")
+    model.graph.node[0].attribute[0].g.initializer.append(inner)
+    optimized(model, target, {"x": noise(4, 4, 4), "c": np.array(True)})

@@ -172,6 +172,9 @@ class Graph:
         self.scopes.append(scope)
         for tensor in proto.initializer:
             self._declare_initializer(scope, tensor)
+            # ONNX Runtime may read the outer of two tensors with one name, or the inner.
+            if owner and (outer := owner.scope.find(tensor.name)) and outer.initializer != tensor:
+                outer.is_constant = scope.values[tensor.name].is_constant = False
         for sparse in proto.sparse_initializer:
             dtype, name = numpy_type(sparse.values.data_type), sparse.values.name
             scope.values[name] = Value(name, dtype, tuple(sparse.dims))

@@ -29,6 +29,7 @@ from normonnx.passes.report import Action, Entry, Report
 from normonnx.passes.rewriter import LOWEST_OPSET, Rewriter
 from normonnx.recognize.find import find_norms
 from normonnx.recognize.rules import NORM_OPS
+from normonnx.runtime.ort import loads, newest_opset
 from normonnx.sizes import count
 
 #: The first opset from which each of these ops differs only in the types that it takes.
@@ -98,13 +99,12 @@ def _converted(graph: Graph, node: Node, opset: int, prober: Prober | None) -> B
         return b
     if node.bodies or node.op == "GroupNormalization":
         raise ModelError(f"{failure}: its meaning differs there")
-    if node.op in _FLATTENED_BEFORE_13 and (graph.opset < 13) != (opset < 13):
-        axis = node.attributes.get("axis", 1 if graph.opset < 13 else -1)
-        if node.inputs[0].rank is None and axis != -1:
-            raise ModelError(f"{failure}: its axis means another there, and its rank is unknown")
+    is_unclear = node.op in _FLATTENED_BEFORE_13 and node.inputs[0].rank is None
+    if is_unclear and node.attributes.get("axis", -1) != -1 and opset < 13 <= graph.opset:
+        raise ModelError(f"{failure}: its axis means another there, and its rank is unknown")
     alone = _alone(graph, node)
     try:
-        result = version_converter.convert_version(alone, opset).graph
+        converted = version_converter.convert_version(alone, opset)
     except (RuntimeError, version_converter.ConvertError, InferenceError) as error:
         # The converter knows few ways down, though most ops only gained types and options.
         if _fits_as_it_is(alone, opset):
@@ -112,6 +112,9 @@ def _converted(graph: Graph, node: Node, opset: int, prober: Prober | None) -> B
             if not Prober(graph).objection(Probe([node]), b, list(filter(None, node.outputs))):
                 return b
         raise ModelError(f"{failure}: {str(error).rpartition('failed: ')[2].strip()}") from error
+    result = converted.graph
+    if prober and opset <= newest_opset() and not loads(converted) and loads(alone):
+        raise ModelError(f"{failure}: ONNX Runtime cannot load it there")
     names = {name: name for name in ("", *node.proto.input, *node.proto.output)}
     for tensor in result.initializer:
         if tensor.name not in names:

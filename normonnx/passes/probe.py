@@ -68,14 +68,12 @@ class Prober:
         """The same for any op. One that random inputs do not suit gets the benefit of the doubt."""
         outputs = [value for value in outputs if value]
         objection = self.objection(probe, b, outputs)
-        if objection is None:
-            return None
-        itself = Builder(self._graph.opset, str)
-        itself.nodes = [node.proto for node in probe.nodes]
-        own = self.objection(probe, itself, outputs)
-        # A random op differs from itself, but its new form must still run.
-        only_runs = own and own.startswith(_DIFFERS) and not objection.startswith(_DIFFERS)
-        return objection if own is None or only_runs else None
+        if objection and objection.startswith(_DIFFERS):
+            itself = Builder(self._graph.opset, str)
+            itself.nodes = [node.proto for node in probe.nodes]
+            is_repeatable = not self.objection(probe, itself, outputs)
+            return objection if is_repeatable else None
+        return None
 
     def _surroundings(
         self, probe: Probe, new: Sequence[onnx.NodeProto], data: Container[str]

@@ -68,16 +68,22 @@ def translating_errors(context: str) -> Iterator[None]:
         raise ModelError(f"{context}: {str(error).strip()}") from error
 
 
+def loads(proto: onnx.ModelProto) -> bool:
+    options = plain_options()
+    options.intra_op_num_threads = 1
+    try:
+        open_session(Model(proto), options)
+    except ModelError:
+        return False
+    return True
+
+
 @cache
 def newest_opset() -> int:
     """The newest opset that the installed ONNX Runtime loads."""
     graph = onnx.parser.parse_graph("g (float x) => (float y) { y = Neg(x) }")
     for opset in range(onnx.defs.onnx_opset_version(), 21, -1):
         imports = [onnx.helper.make_opsetid("", opset)]
-        proto = onnx.helper.make_model(graph, ir_version=8, opset_imports=imports)
-        try:
-            open_session(Model(proto), plain_options())
-        except ModelError:
-            continue
-        return opset
+        if loads(onnx.helper.make_model(graph, ir_version=8, opset_imports=imports)):
+            return opset
     return 21
