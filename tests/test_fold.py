@@ -335,3 +335,8 @@ def test_weights_of_one_name_in_two_branches_at_ir_version_3():
     for choice in (True, False):
         result = optimized(model, feeds={"x": noise(2, 4), "c": np.array(choice)})
         assert result.report.count("folded") == 2
+
+
+def test_a_matmul_between_two_norms_gets_one_bias():
+    body = f"n = BatchNormalization(x, s, b, m, v) t = MatMul(n, w) y = {BN}"
+    assert_folds(ranked(body, (3, 4), w=noise(4, 4)), {"MatMul": 1, "Add": 1})

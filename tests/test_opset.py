@@ -7,6 +7,7 @@ from support import feeds_for, noise, op_counts, optimized, parse, positive, run
 
 import normonnx
 from normonnx.demo import demo_model
+from normonnx.passes import opset as conversion
 from normonnx.runtime.ort import newest_opset
 
 
@@ -83,6 +84,7 @@ def test_a_conversion_that_changes_the_result_is_refused(monkeypatch):
     def relabel(model, opset):
         return model
 
+    monkeypatch.setattr(conversion, "_convert", conversion._convert.__wrapped__)
     monkeypatch.setattr(onnx.version_converter, "convert_version", relabel)
     model = parse("g (float[2,4,3] x) => (float[2,4,3] y) { y = Softmax<axis=1>(x) }", 11)
     with pytest.raises(normonnx.ModelError, match="probe"):

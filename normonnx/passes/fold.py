@@ -57,7 +57,10 @@ class _Fold:
 def fold_all(rewriter: Rewriter) -> Objections:
     objections: Objections = {}
     _fold_backward(rewriter, objections)
+    entries = len(rewriter.report.entries)
     _fold_forward(rewriter, objections)
+    if len(rewriter.report.entries) > entries:
+        _fold_backward(rewriter, objections)  # A MatMul may now have two biases.
     return objections
 
 

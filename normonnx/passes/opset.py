@@ -6,7 +6,9 @@ gets one node at a time, norms are rewritten here, and each conversion is probed
 
 from __future__ import annotations
 
-from functools import partial
+import copy
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,7 @@ from normonnx.sizes import count
 _UNCHANGED_SINCE = {"If": 1, "Loop": 1, "Scan": 9, "Constant": 1}
 _FLATTENED_BEFORE_13 = ("Softmax", "LogSoftmax", "Hardmax")
 _MOST_ELEMENTS_SHOWN = 64
+_ITSELF = "itself"
 
 
 def convert_opset(model: Model, opset: int, report: Report, check: bool) -> None:
@@ -102,53 +105,71 @@ def _converted(graph: Graph, node: Node, opset: int, prober: Prober | None) -> B
     is_unclear = node.op in _FLATTENED_BEFORE_13 and node.inputs[0].rank is None
     if is_unclear and node.attributes.get("axis", -1) != -1 and opset < 13 <= graph.opset:
         raise ModelError(f"{failure}: its axis means another there, and its rank is unknown")
-    alone = _alone(graph, node)
+    # With neutral names, the layers of a model share their conversions, which are slow.
+    own = dict.fromkeys(filter(None, (*node.proto.input, *node.proto.output)))
+    neutral = {"": ""} | {name: f"t{index}" for index, name in enumerate(own)}
+    try:
+        result, is_relabelled = _convert(_alone(graph, node, neutral), opset, bool(prober))
+    except ModelError as error:
+        raise ModelError(f"{failure}: {error}") from error
+    names = {new: old for old, new in neutral.items()}
+    for tensor in result.initializer:
+        if tensor.name not in names:
+            array = numpy_helper.to_array(tensor)
+            names[tensor.name] = b.constant(array, array.dtype)
+    for new in map(copy.deepcopy, result.node):
+        for name in new.output:
+            names[name] = names[name] if name in names else b.name("converted")
+        new.input[:], new.output[:] = ([names[n] for n in ns] for ns in (new.input, new.output))
+        if new.name == _ITSELF:
+            new.name, new.doc_string = node.proto.name, node.proto.doc_string
+            new.metadata_props.extend(node.proto.metadata_props)
+        elif new.name:
+            new.name = b.name(new.op_type)
+        if new.op_type == "Resize" and graph.opset < 11 <= opset:
+            _keep_resize_meaning(new, _rounding(graph, node, failure))
+        b.nodes.append(new)
+    if is_relabelled:
+        objection = Prober(graph).objection(Probe([node]), b, list(filter(None, node.outputs)))
+    else:
+        objection = prober.proven_difference(Probe([node]), b, node.outputs) if prober else None
+    if objection:
+        raise ModelError(f"{failure}: {objection}")
+    return b
+
+
+@lru_cache(256)
+def _convert(serialized: bytes, opset: int, check: bool) -> tuple[onnx.GraphProto, bool]:
+    """The model of one node at the new opset, and whether it was only relabelled."""
+    alone = onnx.ModelProto.FromString(serialized)
     try:
         converted = version_converter.convert_version(alone, opset)
     except (RuntimeError, version_converter.ConvertError, InferenceError) as error:
         # The converter knows few ways down, though most ops only gained types and options.
         if _fits_as_it_is(alone, opset):
-            b.nodes = list(alone.graph.node)
-            if not Prober(graph).objection(Probe([node]), b, list(filter(None, node.outputs))):
-                return b
-        raise ModelError(f"{failure}: {str(error).rpartition('failed: ')[2].strip()}") from error
-    result = converted.graph
-    if prober and opset <= newest_opset() and not loads(converted) and loads(alone):
-        raise ModelError(f"{failure}: ONNX Runtime cannot load it there")
-    names = {name: name for name in ("", *node.proto.input, *node.proto.output)}
-    for tensor in result.initializer:
-        if tensor.name not in names:
-            array = numpy_helper.to_array(tensor)
-            names[tensor.name] = b.constant(array, array.dtype)
-    for new in result.node:
-        for name in new.output:
-            names[name] = names[name] if name in names else b.name("converted")
-        new.input[:], new.output[:] = ([names[n] for n in ns] for ns in (new.input, new.output))
-        if new.name == node.proto.name:
-            new.doc_string = node.proto.doc_string
-            new.metadata_props.extend(node.proto.metadata_props)
-        if new.op_type == "Resize" and graph.opset < 11 <= opset:
-            _keep_resize_meaning(new, _rounding(graph, node, failure))
-        b.nodes.append(new)
-    if prober and (objection := prober.proven_difference(Probe([node]), b, node.outputs)):
-        raise ModelError(f"{failure}: {objection}")
-    return b
+            return alone.graph, True
+        raise ModelError(str(error).rpartition("failed: ")[2].strip()) from error
+    if check and opset <= newest_opset() and not loads(converted) and loads(alone):
+        raise ModelError("ONNX Runtime cannot load it there")
+    return converted.graph, False
 
 
-def _alone(graph: Graph, node: Node) -> onnx.ModelProto:
+def _alone(graph: Graph, node: Node, names: Mapping[str, str]) -> bytes:
     """A model of the node, with the types and the small constants that the converter may need."""
     inputs, constants = [], []
     for value in dict.fromkeys(filter(None, node.inputs)):
         is_small = value.is_constant and count(value.shape) <= _MOST_ELEMENTS_SHOWN
         if is_small and (array := graph.constants.get(value)) is not None:
-            constants.append(numpy_helper.from_array(array, value.name))
+            constants.append(numpy_helper.from_array(array, names[value.name]))
         else:
-            inputs.append(_info(value))
-    outputs = [_info(value) for value in node.outputs if value]
-    body = helper.make_graph([node.proto], "node", inputs, outputs, constants)
-    return helper.make_model(
-        body, ir_version=8, opset_imports=[helper.make_opsetid("", graph.opset)]
-    )
+            inputs.append(_info(value, names[value.name]))
+    outputs = [_info(value, names[value.name]) for value in node.outputs if value]
+    ends = ([names[name] for name in each] for each in (node.proto.input, node.proto.output))
+    renamed = helper.make_node(node.op, next(ends), next(ends), _ITSELF)
+    renamed.attribute.extend(node.proto.attribute)
+    body = helper.make_graph([renamed], "node", inputs, outputs, constants)
+    opsets = [helper.make_opsetid("", graph.opset)]
+    return helper.make_model(body, ir_version=8, opset_imports=opsets).SerializeToString()
 
 
 def _fits_as_it_is(alone: onnx.ModelProto, opset: int) -> bool:
@@ -172,13 +193,11 @@ def _fits_as_it_is(alone: onnx.ModelProto, opset: int) -> bool:
     )
 
 
-def _info(value: Value) -> onnx.ValueInfoProto:
+def _info(value: Value, name: str) -> onnx.ValueInfoProto:
     if value.dtype is None:
-        return onnx.ValueInfoProto(name=value.name, type=value.container)
+        return onnx.ValueInfoProto(name=name, type=value.container)
     shape: Any = value.shape and [dim if isinstance(dim, int) else None for dim in value.shape]
-    return helper.make_tensor_value_info(
-        value.name, helper.np_dtype_to_tensor_dtype(value.dtype), shape
-    )
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
 def _rounding(graph: Graph, node: Node, failure: str) -> str:
