@@ -32,9 +32,6 @@ class FeedSet:
     inputs: dict[str, Input]
     sources: dict[str, Path | Mapping[str, Any]]
 
-    def __len__(self) -> int:
-        return len(self.sources)
-
     def __iter__(self) -> Iterator[Feeds]:
         return map(self.read, self.sources)
 

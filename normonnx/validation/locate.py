@@ -27,6 +27,8 @@ _SAMPLE = 96
 _TIGHTER = 4
 #: Shaken runs in a search, where the verdict is settled and most tensors do differ.
 _RUNS = 3
+#: A tensor that needs this tolerance already feels the chaos that makes an output useless.
+_SHAKY = 1e-2
 
 
 class Rivals:
@@ -74,7 +76,7 @@ class Rivals:
         upstream = self._shared(ancestors(self._values[name] for name in outputs))
         inner = [name for name in upstream if not self._values[name].is_output]
         checks = self.compare(_evenly(inner), tolerance).values() if inner else ()
-        usable = [check for check in checks if check.status is not Status.NOT_COMPARABLE]
+        usable = list(filter(_can_stand_in, checks))
         earlier = ancestors(each for c in usable for each in parents(self._values[c.name]))
         return [check for check in usable if self._values[check.name] not in earlier]
 
@@ -122,6 +124,13 @@ class Rivals:
             "which stops a fusion there. Make it one, or lower the runtime's optimization level"
         )
         return replace(check, place=named(node), cause=cause)
+
+
+def _can_stand_in(check: Check) -> bool:
+    """Of many tensors at the edge of chaos, some will narrowly miss their tolerance."""
+    error, tolerance = check.error or 0, check.tolerance or 0
+    is_at_edge = check.failed and tolerance > _SHAKY and error < _TIGHTER * tolerance
+    return check.status is not Status.NOT_COMPARABLE and not is_at_edge
 
 
 def _is_cured(check: Check, found: Any, expected: Any) -> bool:

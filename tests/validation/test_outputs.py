@@ -133,6 +133,15 @@ def test_a_chaotic_output_is_not_comparable():
     assert "chaotic" in report.verdicts[0].outputs[0].cause
 
 
+@pytest.mark.parametrize(("change", "status"), [(7e-6, "passed"), (4e-5, "failed")])
+def test_a_narrow_miss_at_the_edge_of_chaos_is_no_fault(change, status):
+    def waves(k):
+        tail = "phase = Mul(n, k)\n wave = Sin(phase)\n large = Mul(wave, far)\n y = Sin(large)"
+        return with_tail(tail, k=k, far=1e7)
+
+    assert normonnx.validate(waves(4e3 * (1 + change)), against=waves(4e3)).status == status
+
+
 def test_chaos_does_not_excuse_nan():
     original = with_tail("large = Mul(n, k)\n y = Sin(large)", k=1e7)
     changed = with_tail("large = Mul(n, k)\n y = Sqrt(large)", k=1e7)
