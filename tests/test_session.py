@@ -118,3 +118,11 @@ def test_a_model_that_the_runtime_refuses():
 def test_provider_options_are_not_taken_for_validate():
     with pytest.raises(normonnx.InputError, match="by name"):
         normonnx.Session(normonnx.export("layer", (2, 4)), None, ["CPUExecutionProvider"], [{}])
+
+
+def test_layers_that_repeat_each_other_are_left_for_the_runtime_to_merge():
+    text = """g (float[2,4] x) => (float[2,4] y) {
+        a = Gemm(x, w) b = Gemm(x, w) p = Mul(a, k) q = Div(b, k) y = Add(p, q) }"""
+    model = parse(text, w=noise(4, 4), k=noise(4))
+    assert normonnx.optimize(model).report.count("folded") == 2
+    assert normonnx.Session(model).report.count("left") == 2

@@ -172,6 +172,8 @@ def _attempt(rewriter: Rewriter, fold: _Fold, objections: Objections) -> None:
 
 def _apply(rewriter: Rewriter, fold: _Fold) -> str | None:
     layer, chain = fold.layer, fold.chain
+    if layer.node in rewriter.repeated:
+        return "another layer computes the same, and ONNX Runtime runs them once"
     if (chain.scale != 1).any() and (objection := _why_no_copy(rewriter, layer, chain)):
         return objection
     with np.errstate(all="ignore"):

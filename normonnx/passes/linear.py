@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from normonnx.graph.constants import Constants
+from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
 from normonnx.passes.rewriter import sources
 from normonnx.recognize.affine import Affine
@@ -87,6 +88,21 @@ def read_linear(node: Node) -> Linear | None:
         return Linear(node, x, weight, x.rank, -1, -1, blocks, True)
     input_axis = -2 if attributes.get("transA") else -1
     return Linear(node, x, weight, 2, input_axis, -1, blocks, not attributes.get("transB"))
+
+
+def repeated_layers(graph: Graph) -> list[Node]:
+    """The layers that compute the same as another. ONNX Runtime runs them once, unless folded."""
+
+    def identity(value: Value | None) -> object:
+        fill = graph.constants.fill(value) if value and value.is_constant else None
+        return value if value is None or fill is None else (fill, value.shape)
+
+    alike: dict[object, list[Node]] = {}
+    for node in graph.nodes():
+        if node.op in LINEAR_OPS:
+            key = node.op, *map(identity, node.inputs), str(sorted(node.attributes.items()))
+            alike.setdefault(key, []).append(node)
+    return [node for nodes in alike.values() if len(nodes) > 1 for node in nodes]
 
 
 def why_quantized(value: Value) -> str | None:

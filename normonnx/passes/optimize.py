@@ -19,6 +19,7 @@ from normonnx.graph.load import Model, ModelSource, load
 from normonnx.graph.save import save
 from normonnx.passes import activations, fold, leftovers, weights
 from normonnx.passes.fuse import fuse
+from normonnx.passes.linear import repeated_layers
 from normonnx.passes.report import HARD_SWISH, NEAR_MISS, Action, Entry, Report
 from normonnx.passes.rewriter import LOWEST_OPSET, Rewriter
 from normonnx.progress import track
@@ -140,6 +141,8 @@ def _rewrite(rewriter: Rewriter, settings: Settings) -> None:
         for each in spelled:
             if each.name == HARD_SWISH and each.nodes[-1].is_alive:
                 activations.name_hard_swish(rewriter, each)
+    if settings.in_session:
+        rewriter.repeated.update(repeated_layers(rewriter.graph))
     may_fold = Pass.FOLD not in skipped
     objections = fold.fold_all(rewriter) if may_fold else {}
     leftovers.settle(rewriter, objections, may_fold, settings.in_session)

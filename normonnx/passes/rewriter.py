@@ -26,6 +26,8 @@ class Rewriter:
         self.graph, self.report = graph, report
         #: The nodes of norms and activations, which no fold may take apart.
         self.protected: set[Node] = set()
+        #: The layers that a runtime would merge, which a fold would keep it from doing.
+        self.repeated: set[Node] = set()
         self._prober = Prober(graph) if check else None
         self._growth = 0
 
