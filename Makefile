@@ -16,7 +16,7 @@ test-install: setup
 oldest = $(shell sed -En '/^dependencies/,/]/s/ *"(.*)>=([0-9.]*).*/\1==\2/p' pyproject.toml)
 
 test-oldest: setup
-	$(PYTHON) -m pip install -q --no-deps --upgrade --target build/oldest $(oldest)
+	$(PYTHON) -m pip install -q --upgrade --target build/oldest $(oldest)
 	PYTHONPATH=$(abspath build/oldest) NORMONNX_EXAMPLES=30 \
 		$(PYTHON) -m pytest -q -n 2 $(filter-out %torch_exports.py,$(wildcard tests/test_*.py))
 
