@@ -111,8 +111,7 @@ def test_the_nearest_element_stays_the_same(scale):
 
 
 def test_conversions_that_cannot_be_shown_right_are_refused():
-    softmax = """g (float[24] x, int64[K] k) => (float[?,?,?] y)
-                 { v = Reshape(x, k) y = Softmax<axis=1>(v) }"""
+    softmax = "g (float[] x) => (float[] y) { y = Softmax<axis=1>(x) }"
     for model, cause in ((resize([0.6, 1.7]), "round"), (parse(softmax, 13), "rank is unknown")):
         with pytest.raises(normonnx.ModelError, match=cause):
             normonnx.optimize(model, opset=11)
