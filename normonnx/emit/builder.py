@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
+from normonnx.errors import InputError
 from normonnx.tensors import FLOAT32, Formula, Operand, Tensor
 
 #: `Constant` takes a plain number from this opset on.
@@ -19,6 +20,9 @@ MOST_REPEATS = 2**16
 
 
 class Builder:
+    #: Whether settings are known here, and not left to the calling node.
+    knows_settings = True
+
     def __init__(self, opset: int, fresh: Callable[[str], str], prefix: str = "") -> None:
         self.opset = opset
         self.nodes: list[onnx.NodeProto] = []
@@ -64,7 +68,7 @@ class Builder:
         return self.constant(value, dtype, name)
 
     def repeated(self, element: float, name: str, times: int, dtype: Any) -> str:
-        if times <= MOST_REPEATS and not isinstance(self, FunctionBuilder):
+        if times <= MOST_REPEATS and self.knows_settings:
             return self.constant(np.full(times, element), dtype)
         repeats = self.op("Reshape", self.number(name, times, np.int64), self.ints([1]))
         return self.op("Tile", self.constant([element], dtype), repeats)
@@ -111,6 +115,11 @@ class Builder:
                 names[:] = [name if each == result else each for each in names]
 
 
+def require_opset(opset: object, lowest: int) -> None:
+    if opset not in range(lowest, (newest := onnx.defs.onnx_opset_version()) + 1):
+        raise InputError(f"the opset must be from {lowest} to {newest}, not {opset!r}")
+
+
 @dataclass(frozen=True)
 class Reference:
     """An attribute of the calling node, inside a function body."""
@@ -121,6 +130,8 @@ class Reference:
 
 class FunctionBuilder(Builder):
     """Builds a body that serves every call: settings and the type come from the calling node."""
+
+    knows_settings = False
 
     def __init__(self, opset: int) -> None:
         super().__init__(opset, lambda stem: f"{stem}_{len(self.nodes)}")

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from normonnx.choices import Form, Kind
-from normonnx.emit.builder import Builder
+from normonnx.emit.builder import Builder, require_opset
 from normonnx.emit.custom import emit_custom, why_no_kernel
 from normonnx.emit.functions import add_functions
 from normonnx.emit.primitives import emit_primitives
@@ -91,9 +91,7 @@ def _model(
 ) -> onnx.ModelProto:
     if opset is None:
         opset = max(DEFAULT_OPSET, FIRST_OPSET.get(kind, 0) if form is Form.OP else 0)
-    newest = onnx.defs.onnx_opset_version()
-    if opset not in range(LOWEST_OPSET, newest + 1):
-        raise InputError(f"opset must be from {LOWEST_OPSET} to {newest}, not {opset!r}")
+    require_opset(opset, LOWEST_OPSET)
     if unknown := sorted(options.keys() - Request.__dataclass_fields__.keys()):
         raise InputError(f"unknown option {unknown[0]!r}")
     shape: Shape = tuple(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from normonnx.choices import Kind
-from normonnx.emit.builder import Builder, FunctionBuilder
+from normonnx.emit.builder import Builder
 from normonnx.emit.parts import Site, framed, wide
 from normonnx.norm import Norm
 from normonnx.sizes import count
@@ -101,7 +101,7 @@ def _moments(site: Site, x: str, axes: Any, correction: int) -> tuple[str, str, 
 
 def _bessel_factor(site: Site, x: str, axes: list[int]) -> str:
     b, dtype, correction = site.b, site.x.dtype, site.norm.correction
-    if site.x.shape is not None and x == site.x.name and not isinstance(b, FunctionBuilder):
+    if site.x.shape is not None and x == site.x.name and b.knows_settings:
         values = count(site.x.shape[axis] for axis in axes)
         if isinstance(values, int) and values > correction:
             return site.constant(values / (values - correction))

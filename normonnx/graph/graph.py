@@ -281,12 +281,9 @@ class Graph:
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     """Of two imports of one domain, the last counts."""
     versions = {each.domain: each.version for each in model.opset_import}
-    if (
-        "ai.onnx" in versions
-        and versions.setdefault("", versions["ai.onnx"]) != versions["ai.onnx"]
-    ):
+    if len({versions[name] for name in ("", "ai.onnx") if name in versions}) > 1:
         raise ModelError("the model imports two versions of the standard opset")
-    return {domain: version for domain, version in versions.items() if domain != "ai.onnx"}
+    return {_domain(each): each.version for each in model.opset_import}
 
 
 def delete_where(repeated: Any, condition: Any) -> None:

@@ -17,10 +17,10 @@ from onnx import helper, numpy_helper, version_converter
 from onnx.shape_inference import InferenceError
 
 from normonnx import ops
-from normonnx.emit.builder import Builder
+from normonnx.emit.builder import Builder, require_opset
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.standard import emit_standard
-from normonnx.errors import InputError, ModelError
+from normonnx.errors import ModelError
 from normonnx.graph.graph import Graph, delete_where
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Node, Value
@@ -42,8 +42,7 @@ _ITSELF = "itself"
 
 
 def convert_opset(model: Model, opset: int, report: Report, check: bool) -> None:
-    if opset not in range(LOWEST_OPSET, (newest := onnx.defs.onnx_opset_version()) + 1):
-        raise InputError(f"the opset must be from {LOWEST_OPSET} to {newest}, not {opset!r}")
+    require_opset(opset, LOWEST_OPSET)
     graph = Graph(model)
     if graph.opset in (0, opset):
         return
@@ -164,8 +163,8 @@ def _alone(graph: Graph, node: Node, names: Mapping[str, str]) -> bytes:
         else:
             inputs.append(_info(value, names[value.name]))
     outputs = [_info(value, names[value.name]) for value in node.outputs if value]
-    ends = ([names[name] for name in each] for each in (node.proto.input, node.proto.output))
-    renamed = helper.make_node(node.op, next(ends), next(ends), _ITSELF)
+    read, made = ([names[name] for name in each] for each in (node.proto.input, node.proto.output))
+    renamed = helper.make_node(node.op, read, made, _ITSELF)
     renamed.attribute.extend(node.proto.attribute)
     body = helper.make_graph([renamed], "node", inputs, outputs, constants)
     opsets = [helper.make_opsetid("", graph.opset)]
