@@ -85,3 +85,11 @@ def test_a_nan_spoils_no_later_run():
     session, x = ort.InferenceSession(model.SerializeToString()), noise(3, 4)
     session.run(None, {"x": x * np.nan})
     assert_close(session.run(None, {"x": x}), [normonnx.reference.batch_norm(x)])
+
+
+def test_an_empty_batch_with_an_unbiased_variance_over_a_dynamic_count():
+    root = """sizes = Shape(x) size = Gather(sizes, last) count = Cast<to=1>(size)
+        less = Sub(count, one) k = Div(count, less) u = Mul(n_v, k) w = Add(u, eps) n_r = Sqrt(w)"""
+    model = model_of(f"{standardize(root=root)} y = Mul(n, two)", "N,D", last=1, one=1.0)
+    for rows in (3, 0):
+        assert optimized(model, "kernels", {"x": noise(rows, 5)}).report.count("fused") == 1

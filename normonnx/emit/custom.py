@@ -74,8 +74,9 @@ def _through_instances(site: Site) -> str:
 
     if norm.kind is Kind.GROUP:
         return site.affine(site.grouped(normalize))
-    rows = b.op("Reshape", b.op("Flatten", site.x.name, axis=norm.axes[0]), b.ints([0, 1, -1]))
-    return site.affine(b.op("Reshape", normalize(rows), b.op("Shape", site.x.name)))
+    rows = Tensor(b.op("Flatten", site.x.name, axis=norm.axes[0]), FLOAT32, (shape[0], shape[2]))
+    y = replace(site, x=rows).grouped(normalize)
+    return site.affine(b.op("Reshape", y, b.op("Shape", site.x.name)))
 
 
 def _op_for(norm: Norm) -> ops.CustomOp:
