@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime as ort
 
 import normonnx
-from normonnx.timing import time_interleaved
+from normonnx.execute.timing import time_interleaved
 
 
 def options(threads: int) -> ort.SessionOptions:

@@ -21,7 +21,7 @@ build_library = cmake -S custom_ops -B $(1) --log-level=WARNING -DXSIMD_INCLUDE_
 # $(call on_each_isa,command). NORMONNX_ISA is a cap, so what the machine lacks is skipped.
 on_each_isa = for isa in sse2 avx2 avx512 neon; do \
 	export NORMONNX_ISA=$$isa; \
-	found=$$($(PYTHON) -c 'import normonnx.runtime.library as l; print(l.instruction_set())') || exit; \
+	found=$$($(PYTHON) -c 'import normonnx.execute.library as l; print(l.instruction_set())') || exit; \
 	if [ $$found = $$isa ]; then echo "On $$isa:"; $(1) || exit; else echo "No $$isa here."; fi; done
 
 setup-cross:

@@ -15,28 +15,28 @@ from normonnx.errors import (
 
 if TYPE_CHECKING:
     from normonnx import reference
-    from normonnx.emit.export import append_norm, export
-    from normonnx.passes.calibrate import calibrate
-    from normonnx.passes.optimize import inspect, optimize
-    from normonnx.runtime.bench import bench
-    from normonnx.runtime.library import library_path
-    from normonnx.runtime.session import Session
-    from normonnx.validation.validate import validate
+    from normonnx.api.bench import bench
+    from normonnx.api.calibrate import calibrate
+    from normonnx.api.export import append_norm, export
+    from normonnx.api.optimize import inspect, optimize
+    from normonnx.api.session import Session
+    from normonnx.api.validate import validate
+    from normonnx.execute.library import library_path
 
 # ONNX Runtime's wheels report to Microsoft unless this is set when they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `normonnx --help` does not wait for onnx and onnxruntime.
 _HOMES = {
-    "Session": "runtime.session",
-    "append_norm": "emit.export",
-    "bench": "runtime.bench",
-    "calibrate": "passes.calibrate",
-    "export": "emit.export",
-    "inspect": "passes.optimize",
-    "library_path": "runtime.library",
-    "optimize": "passes.optimize",
-    "validate": "validation.validate",
+    "Session": "api.session",
+    "append_norm": "api.export",
+    "bench": "api.bench",
+    "calibrate": "api.calibrate",
+    "export": "api.export",
+    "inspect": "api.optimize",
+    "library_path": "execute.library",
+    "optimize": "api.optimize",
+    "validate": "api.validate",
 }
 
 __all__ = [

@@ -7,7 +7,7 @@ import onnx
 from hypothesis import strategies as st
 from support import noise, parse, positive
 
-from normonnx.runtime.ort import newest_opset
+from normonnx.execute.ort import newest_opset
 
 #: The axes of the statistics and of the parameters, for an input of rank 4.
 LAYOUTS = {

@@ -16,8 +16,8 @@ import normonnx
 from normonnx import reference
 from normonnx.cli import main
 from normonnx.emit.request import PARAMETERS
+from normonnx.execute.ort import newest_opset
 from normonnx.graph.functions import walk
-from normonnx.runtime.ort import newest_opset
 
 KINDS = [str(kind) for kind in PARAMETERS]
 #: How many cases each property-based test of the recognizer draws.

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import EXAMPLES, TARGETS, command, noise, op_counts, parse, statistics
 
 import normonnx
-from normonnx.demo import demo_model
+from normonnx.api.demo import demo_model
 
 SIGNATURE = "g (float[2,64] x) => (float[2,64] y)"
 

@@ -8,8 +8,8 @@ import pytest
 from support import command, feeds_for, op_counts
 
 import normonnx
+from normonnx.api.demo import demo_model
 from normonnx.choices import Kind
-from normonnx.demo import demo_model
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import onnx
 import pytest
 from support import feeds_for
 
-from normonnx.demo import demo_model
+from normonnx.api.demo import demo_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

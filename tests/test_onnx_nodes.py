@@ -9,7 +9,7 @@ import onnx
 from support import op_counts, run
 
 import normonnx
-from normonnx.runtime.ort import newest_opset
+from normonnx.execute.ort import newest_opset
 
 NAMES = re.compile(r"test_(batchnorm|instancenorm|(group|layer|rms)_normalization)")
 

@@ -6,9 +6,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from support import feeds_for, noise, op_counts, optimized, parse, positive, run, statistics
 
 import normonnx
-from normonnx.demo import demo_model
+from normonnx.api.demo import demo_model
+from normonnx.execute.ort import newest_opset
 from normonnx.passes import opset as conversion
-from normonnx.runtime.ort import newest_opset
 
 
 def moved(model, opset, target="standard", **options):

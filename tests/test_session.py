@@ -5,8 +5,8 @@ import pytest
 from support import assert_close, feeds_for, noise, parse, positive, run, statistics
 
 import normonnx
-from normonnx.demo import demo_model
-from normonnx.runtime import session as session_module
+from normonnx.api import session as session_module
+from normonnx.api.demo import demo_model
 
 
 @pytest.fixture(scope="module")

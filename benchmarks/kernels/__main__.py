@@ -16,8 +16,8 @@ from rich.console import Console
 from benchmarks.kernels import report, workloads
 from benchmarks.kernels.contenders import Contest, keep_freed_memory
 from benchmarks.kernels.workloads import Workload
-from normonnx.runtime.library import instruction_set
-from normonnx.timing import time_interleaved
+from normonnx.execute.library import instruction_set
+from normonnx.execute.timing import time_interleaved
 
 
 def measure(workload: Workload, threads: int, seconds: float, compiled: bool) -> report.Result:

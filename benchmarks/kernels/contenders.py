@@ -16,7 +16,7 @@ import torch
 import normonnx
 from benchmarks.kernels import models, pytorch
 from benchmarks.kernels.workloads import Workload
-from normonnx.timing import time_interleaved
+from normonnx.execute.timing import time_interleaved
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its stub, which sends nothing.
 import openvino as ov  # noqa: E402

@@ -12,7 +12,7 @@ from rich import box
 from rich.table import Table
 
 from benchmarks.kernels.contenders import ORT, OURS, PEERS
-from normonnx.timing import Timing
+from normonnx.execute.timing import Timing
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Time the model before and after optimizing, and the norms' share."""
-    from normonnx.runtime.bench import bench
+    from normonnx.api.bench import bench
 
     with showing_progress():
         shapes = parse_shapes(shape)

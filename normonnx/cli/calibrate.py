@@ -18,8 +18,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Estimate the stored statistics of BatchNorm and its kin again."""
+    from normonnx.api.calibrate import calibrate
     from normonnx.files import require_writable
-    from normonnx.passes.calibrate import calibrate
 
     require_writable(output)
     with showing_progress():

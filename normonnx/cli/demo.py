@@ -21,7 +21,7 @@ def command(
     ] = None,
 ) -> None:
     """Build a network with every norm, optimize it and validate it."""
-    from normonnx.demo import demo_model
+    from normonnx.api.demo import demo_model
     from normonnx.graph.load import Model
     from normonnx.graph.save import save as save_model
 

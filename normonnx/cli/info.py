@@ -11,8 +11,8 @@ def command(as_json: AsJson = False) -> None:
     """Show versions, the kernel library, and the runtimes that are installed."""
     import onnxruntime
 
-    from normonnx.runtime import library
-    from normonnx.runtime.ort import CUDA
+    from normonnx.execute import library
+    from normonnx.execute.ort import CUDA
 
     has_cuda = CUDA in onnxruntime.get_available_providers()
     facts: dict[str, object] = {name: metadata.version(name) for name in ("normonnx", "onnx")}

@@ -15,7 +15,7 @@ from normonnx.errors import ModelError, ValidationError
 from normonnx.progress import showing_progress
 
 if TYPE_CHECKING:
-    from normonnx.validation.compare import Check
+    from normonnx.execute.compare import Check
     from normonnx.validation.report import Report, Verdict
 
 _STYLES = {"passed": None, "failed": "red", "not comparable": "yellow", "cannot run": "red"}
@@ -47,9 +47,9 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Check each norm and the outputs, and name what is off."""
+    from normonnx.api.validate import validate
+    from normonnx.execute.compare import Status
     from normonnx.files import require_writable
-    from normonnx.validation.compare import Status
-    from normonnx.validation.validate import validate
 
     if html:
         require_writable(html)

@@ -21,6 +21,7 @@ from normonnx.emit.builder import Builder, require_opset
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.standard import emit_standard
 from normonnx.errors import ModelError
+from normonnx.execute.ort import loads, newest_opset
 from normonnx.graph.graph import Graph, delete_where
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Node, Value
@@ -31,7 +32,6 @@ from normonnx.passes.report import Action, Entry, Report
 from normonnx.passes.rewriter import LOWEST_OPSET, Rewriter
 from normonnx.recognize.find import find_norms
 from normonnx.recognize.rules import NORM_OPS
-from normonnx.runtime.ort import loads, newest_opset
 from normonnx.sizes import count
 
 #: The first opset from which each of these ops differs only in the types that it takes.

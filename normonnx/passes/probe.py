@@ -13,9 +13,9 @@ import onnx
 
 from normonnx.emit.builder import Builder
 from normonnx.errors import ModelError
+from normonnx.execute.fragment import Runner
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value, in_order
-from normonnx.passes.fragment import Runner
 from normonnx.sizes import Shape, Size, substitute, symbols
 from normonnx.tensors import FLOAT32, is_float, resolution
 

@@ -13,6 +13,7 @@ from normonnx.emit.builder import Builder
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.standard import emit_standard
 from normonnx.errors import InputError
+from normonnx.execute.taps import Subject, Taps, can_tap
 from normonnx.graph.functions import walk
 from normonnx.graph.graph import Graph, delete_where
 from normonnx.graph.load import Model
@@ -22,7 +23,6 @@ from normonnx.recognize.affine import read_stored
 from normonnx.recognize.match import Match
 from normonnx.tensors import FLOAT64, Operand, Tensor, is_float, shape_of
 from normonnx.validation.sites import all_norms, full_name
-from normonnx.validation.taps import Subject, Taps, can_tap
 
 
 @dataclass(frozen=True)

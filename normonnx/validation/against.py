@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from normonnx.errors import InputError, ModelError, ValidationError
+from normonnx.execute.compare import Check, Status, worse
+from normonnx.execute.runners import Runner, open_baseline, open_unoptimized
+from normonnx.execute.taps import Subject
 from normonnx.graph.load import Model
 from normonnx.progress import track
 from normonnx.validation.baseline import Baseline
-from normonnx.validation.compare import Check, Status, worse
 from normonnx.validation.edits import edited_weight, sole_edit
 from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
 from normonnx.validation.locate import Rivals
-from normonnx.validation.runners import Runner, open_baseline, open_unoptimized
 from normonnx.validation.signature import inputs_of
-from normonnx.validation.taps import Subject
 
 
 class OutputChecks:

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from normonnx.execute.compare import Check, Status, as_array, compare, peak_of
+from normonnx.execute.perturb import shaken
+from normonnx.execute.runners import Feeds, open_baseline
+from normonnx.execute.taps import Subject
 from normonnx.graph.load import Model
 from normonnx.tensors import is_float
 from normonnx.validation import lineage
-from normonnx.validation.compare import Check, Status, as_array, compare, peak_of
 from normonnx.validation.per_norm import NormChecks
-from normonnx.validation.runners import Feeds, open_baseline
-from normonnx.validation.shake import shaken
-from normonnx.validation.taps import Subject
 
 Results = Mapping[str, Any]
 

@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from normonnx.choices import Kind
+from normonnx.execute.taps import Arrays
 from normonnx.recognize import regions, rules
 from normonnx.recognize.match import Match
 from normonnx.tensors import FLOAT16, FLOAT32, FLOAT64, HALF_TYPES, evaluate, resolution
-from normonnx.validation.taps import Arrays
 
 #: How many roundings a sound runtime's mean may be off by.
 _ROUNDINGS = 16

@@ -7,10 +7,10 @@ from itertools import islice
 
 import numpy as np
 
+from normonnx.execute.compare import Check, compare
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
 from normonnx.tensors import is_float
-from normonnx.validation.compare import Check, compare
 
 
 def named(node: Node) -> str:

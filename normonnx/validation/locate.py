@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from normonnx.errors import ModelError
+from normonnx.execute.compare import Check, Status, compare
+from normonnx.execute.runners import Runner, open_baseline
+from normonnx.execute.taps import Subject
 from normonnx.graph.nodes import Value
 from normonnx.tensors import is_float
 from normonnx.validation.baseline import Baseline
-from normonnx.validation.compare import Check, Status, compare
 from normonnx.validation.edits import edits, named
 from normonnx.validation.inputs import FeedSet
 from normonnx.validation.lineage import ancestors, parents
-from normonnx.validation.runners import Runner, open_baseline
-from normonnx.validation.taps import Subject
 
 #: Tensors are compared this many at a time, to bound the memory.
 _SAMPLE = 96

@@ -11,13 +11,13 @@ import numpy as np
 import onnxruntime as ort
 
 from normonnx.errors import ValidationError
+from normonnx.execute.compare import Check, worse
+from normonnx.execute.runners import ort_runner
+from normonnx.execute.taps import Arrays, Subject, Taps, can_tap
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.progress import track
-from normonnx.validation.compare import Check, worse
-from normonnx.validation.runners import ort_runner
 from normonnx.validation.sites import find_sites
-from normonnx.validation.taps import Arrays, Subject, Taps, can_tap
 
 
 class NormChecks:

@@ -6,8 +6,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from normonnx.execute.compare import Check, Status
 from normonnx.files import PathLike
-from normonnx.validation.compare import Check, Status
 
 
 @dataclass

@@ -11,6 +11,9 @@ import onnx
 from onnx import helper
 
 from normonnx.errors import NormOnnxError
+from normonnx.execute.compare import Check, Status, compare, worse
+from normonnx.execute.runners import Run, open_baseline
+from normonnx.execute.taps import Arrays
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Scope, Value, in_order
 from normonnx.recognize import rules
@@ -19,10 +22,7 @@ from normonnx.recognize.match import Match, NearMiss, label_of
 from normonnx.recognize.stored import stored_norms
 from normonnx.recognize.trace import LONGEST_PATH, escaping
 from normonnx.tensors import is_float, resolution
-from normonnx.validation.compare import Check, Status, compare, worse
 from normonnx.validation.conditioning import Conditioning
-from normonnx.validation.runners import Run, open_baseline
-from normonnx.validation.taps import Arrays
 
 _FUSABLE = {*rules.ARITHMETIC, *rules.CASTS, *rules.REDUCTIONS, "Sqrt", "Reciprocal"}
 

@@ -10,7 +10,7 @@ import pytest
 from kernels.cases import EVERY_OP, assert_matches
 from kernels.runners import run_in_ort
 
-from normonnx.runtime.library import has_cuda_kernels, library_path
+from normonnx.execute.library import has_cuda_kernels, library_path
 
 PTX = Path(os.environ["NORMONNX_PTX"]).read_text()
 KERNELS = {body.partition("(")[0]: body for body in PTX.split(".entry ")[1:]}

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from kernels.c_api import PARALLEL_FOR, KernelError, Library, native_call
 from kernels.cases import DEFAULTS, ONNX_TYPES
-from normonnx.runtime.library import library_path
+from normonnx.execute.library import library_path
 
 
 def make_model(nodes, inputs, outputs, initializers=()):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from normonnx import timing
+from normonnx.execute import timing
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from support import TARGETS, noise, parse, positive, run, statistics
 
 import normonnx
+from normonnx.execute.compare import compare
 from normonnx.graph.load import load
 from normonnx.validation.against import require_same
-from normonnx.validation.compare import compare
 
 WIDTH = 8
 

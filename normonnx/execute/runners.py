@@ -21,10 +21,10 @@ from onnx import TensorProto, helper
 
 from normonnx.choices import Runtime
 from normonnx.errors import ModelError, NormOnnxError, RuntimeUnavailableError
+from normonnx.execute.ort import CPU, CUDA, plain_options, uses_kernels, with_kernels
 from normonnx.graph.graph import delete_where
 from normonnx.graph.load import Model
 from normonnx.graph.save import save
-from normonnx.runtime.ort import CPU, CUDA, plain_options, uses_kernels, with_kernels
 from normonnx.tensors import BFLOAT16
 
 Feeds = Mapping[str, Any]

@@ -11,8 +11,8 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from normonnx import ops
+from normonnx.execute.ort import newest_opset, open_session, plain_options, translating_errors
 from normonnx.graph.load import Model
-from normonnx.runtime.ort import newest_opset, open_session, plain_options, translating_errors
 
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _TYPE_ATTRIBUTES = ("to", "dtype", "stash_type")

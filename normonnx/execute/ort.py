@@ -13,9 +13,9 @@ import onnxruntime as ort
 
 from normonnx import ops
 from normonnx.errors import ModelError, NormOnnxError
+from normonnx.execute.library import library_path
 from normonnx.graph.load import Model
 from normonnx.graph.save import runnable
-from normonnx.runtime.library import library_path
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4

@@ -15,17 +15,17 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from normonnx.api.optimize import optimize
 from normonnx.choices import Target
 from normonnx.errors import InputError
+from normonnx.execute.ort import open_session, translating_errors
+from normonnx.execute.runners import quiet_options
+from normonnx.execute.timing import time_interleaved
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
-from normonnx.passes.optimize import optimize
 from normonnx.progress import track
-from normonnx.runtime.ort import open_session, translating_errors
-from normonnx.timing import time_interleaved
 from normonnx.validation.generate import Shapes
 from normonnx.validation.inputs import Feeds, FeedSource, read_feeds
-from normonnx.validation.runners import quiet_options
 from normonnx.validation.sites import all_norms
 
 _PROFILED_RUNS = 5

@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 
 from normonnx.errors import InputError, ModelError
+from normonnx.execute.runners import open_unoptimized
 from normonnx.files import PathLike
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
@@ -22,7 +23,6 @@ from normonnx.graph.save import save
 from normonnx.passes.statistics import Holder, holders, measuring_model
 from normonnx.progress import track
 from normonnx.validation.inputs import FeedSource, read_feeds
-from normonnx.validation.runners import open_unoptimized
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from typing import Any
 
 import onnxruntime as ort
 
+from normonnx.api.optimize import Settings, run_passes
 from normonnx.choices import Target
 from normonnx.errors import InputError
+from normonnx.execute.library import has_cuda_kernels
+from normonnx.execute.ort import CPU, CUDA, translating_errors, uses_kernels, with_kernels
 from normonnx.graph.load import Model, ModelSource, load
 from normonnx.graph.save import runnable
-from normonnx.passes.optimize import Settings, run_passes
 from normonnx.passes.report import NEAR_MISS, Action, Report
-from normonnx.runtime.library import has_cuda_kernels
-from normonnx.runtime.ort import CPU, CUDA, translating_errors, uses_kernels, with_kernels
 
 _NORM_FUSIONS = (
     "LayerNormFusion",

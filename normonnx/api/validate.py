@@ -9,16 +9,16 @@ from dataclasses import replace
 
 from normonnx.choices import Runtime
 from normonnx.errors import InputError, ModelError
+from normonnx.execute.compare import Check, Status, worse
+from normonnx.execute.runners import Runner, open_unoptimized, runner_for
+from normonnx.execute.taps import Subject
 from normonnx.graph.load import ModelSource, load
 from normonnx.progress import track
 from normonnx.validation.against import OutputChecks, require_same_interface
-from normonnx.validation.compare import Check, Status, worse
 from normonnx.validation.generate import Shapes
 from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
 from normonnx.validation.per_norm import NormChecks
 from normonnx.validation.report import Report, Verdict
-from normonnx.validation.runners import Runner, open_unoptimized, runner_for
-from normonnx.validation.taps import Subject
 
 _GENERATED_HINT = " (The inputs were generated. If they are the cause, give shapes or real inputs.)"
 

@@ -1,0 +1,1 @@
+"""What users call. Each module puts the layers below it together."""

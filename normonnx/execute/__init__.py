@@ -1,0 +1,1 @@
+"""Running models and parts of them, and comparing the results."""

@@ -1,1 +1,0 @@
-"""Running models: the kernel library, `Session`, and one runner per runtime."""
