@@ -1,9 +1,10 @@
-"""Finds the native kernel library and asks it what it can do."""
+"""Finds the native kernel library, asks it what it can do, and says how to mend an install."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
@@ -11,19 +12,27 @@ from pathlib import Path
 
 from normonnx.errors import RuntimeUnavailableError
 
-_INSTALLED_AS = Path("normonnx", "lib", "libnormonnx_ops.so")
+_FILE_NAME = "normonnx_ops.dll" if sys.platform == "win32" else "libnormonnx_ops.so"
+_INSTALLED_AS = Path("normonnx", "lib", _FILE_NAME)
+
+NO_LIBRARY = (
+    "the kernel library is not built. To get it, put GCC or Clang on PATH (MinGW-w64 on Windows), "
+    "run `pip uninstall normonnx`, and install again with `pip install --no-cache-dir`"
+)
+GPU_INSTALL = "pip install . -C cuda=true"
+
+
+def has_library() -> bool:
+    """False where the package was installed without a compiler. It loads nothing."""
+    return _find() is not None
 
 
 def library_path() -> str:
     """The file to pass to `register_custom_ops_library`. NORMONNX_LIBRARY overrides it."""
-    if override := os.environ.get("NORMONNX_LIBRARY"):
-        if not Path(override).is_file():
-            raise RuntimeUnavailableError(f"NORMONNX_LIBRARY is {override}, which is not a file")
-        return str(Path(override).resolve())
-    for candidate in _candidates():
-        if candidate.is_file():
-            return str(candidate.resolve())
-    raise RuntimeUnavailableError("the kernel library is not built: run `pip install .`")
+    path = _find()
+    if path is None:
+        raise RuntimeUnavailableError(NO_LIBRARY)
+    return str(path.resolve())
 
 
 def instruction_set() -> str:
@@ -34,7 +43,30 @@ def instruction_set() -> str:
 
 
 def has_cuda_kernels() -> bool:
-    return bool(_load().normonnx_has_cuda_kernels())
+    return has_library() and bool(_load().normonnx_has_cuda_kernels())
+
+
+def ort_package_conflict() -> str | None:
+    """What to tell a user who has both onnxruntime and onnxruntime-gpu, or None."""
+    try:
+        metadata.version("onnxruntime")
+        gpu_version = metadata.version("onnxruntime-gpu")
+    except metadata.PackageNotFoundError:
+        return None
+    # Removing only one of them would take the other's files along.
+    return (
+        "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files. "
+        "To repair it, run `pip uninstall -y onnxruntime onnxruntime-gpu`, "
+        f'then `pip install "onnxruntime-gpu[cuda,cudnn]=={gpu_version}"`'
+    )
+
+
+def _find() -> Path | None:
+    if override := os.environ.get("NORMONNX_LIBRARY"):
+        if not Path(override).is_file():
+            raise RuntimeUnavailableError(f"NORMONNX_LIBRARY is {override}, which is not a file")
+        return Path(override)
+    return next((candidate for candidate in _candidates() if candidate.is_file()), None)
 
 
 def _candidates() -> Iterator[Path]:
