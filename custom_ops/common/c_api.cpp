@@ -18,7 +18,7 @@ const Backend& find_backend(const std::string& device) {
   throw std::invalid_argument("this library has no kernels for the device " + device);
 }
 
-std::optional<Problem> describe_call(const NormonnxCall& call) {
+Description describe_call(const NormonnxCall& call) {
   const Op& op = find_op(call.op);
   const auto dtype = static_cast<DType>(call.dtype);
   if (!std::count(std::begin(kDTypes), std::end(kDTypes), dtype)) {
@@ -37,19 +37,19 @@ std::optional<Problem> describe_call(const NormonnxCall& call) {
   const Attributes attributes{call.epsilon, call.alpha, call.num_groups, call.correction,
                               std::vector<int64_t>(call.axes, call.axes + call.axis_count)};
   check_attributes(op, attributes);
-  std::optional<Problem> problem = describe(op, dtype, attributes, call.inputs);
-  if (problem) {
-    problem->y = call.y;
-    problem->sum = op.has(kResidual) ? call.sum : nullptr;
-  }
-  return problem;
+  return Description(op, dtype, attributes, call.inputs);
 }
 
 template <class Action>
 const char* with_problem(const NormonnxCall& call, Action action) {
   try {
     const Backend& backend = find_backend(call.device);
-    if (const auto problem = describe_call(call)) action(backend, *problem);
+    Description description = describe_call(call);
+    if (auto& problem = description.problem) {
+      problem->y = call.y;
+      problem->sum = problem->residual ? call.sum : nullptr;
+      action(backend, *problem);
+    }
     return nullptr;
   } catch (const std::exception& error) {
     thread_local std::string message;

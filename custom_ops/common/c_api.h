@@ -23,7 +23,7 @@ typedef struct {
   int dtype;           // An ONNX type number.
   const NormonnxTensor* inputs;
   size_t input_count;
-  void* y;
+  void* y;    // Of the shape of X, or of X + residual.
   void* sum;  // May be null.
 
   // An op ignores the attributes that it does not have.

@@ -96,22 +96,43 @@ void view_around(Problem& p, const Tensor& x, AxisSet middle) {
   p.inner = extent(x, after(middle));
 }
 
-void describe_layer(Problem& p, const Op& op, AxisSet reduced, const Tensor* inputs) {
-  const Tensor& x = inputs[0];
+// The size of the axis that is `back` places from the end. Broadcasting puts ones in front.
+int64_t size_from_end(const Tensor& tensor, size_t back) {
+  return back <= tensor.rank ? tensor.shape[tensor.rank - back] : 1;
+}
+
+// Returns the shape of the sum.
+Tensor broadcast_together(const Tensor& x, const Tensor& residual, Broadcast& broadcast) {
+  broadcast.rank = std::max(x.rank, residual.rank);
+  uint64_t x_stride = 1, residual_stride = 1;
+  for (size_t back = 1; back <= broadcast.rank; ++back) {
+    const int64_t x_size = size_from_end(x, back), residual_size = size_from_end(residual, back);
+    if (x_size != residual_size && x_size != 1 && residual_size != 1) {
+      refuse_shape(Input::Residual, residual, x, "broadcast against it");
+    }
+    const size_t axis = broadcast.rank - back;
+    broadcast.shape[axis] = x_size == 1 ? residual_size : x_size;
+    broadcast.x_strides[axis] = x_size == 1 ? 0 : x_stride;
+    broadcast.residual_strides[axis] = residual_size == 1 ? 0 : residual_stride;
+    x_stride *= x_size;
+    residual_stride *= residual_size;
+  }
+  return {nullptr, broadcast.shape, broadcast.rank};
+}
+
+int64_t element_count(const Tensor& tensor) { return extent(tensor, first_axes(tensor.rank)); }
+
+// `x` has the shape of what is normalized.
+void describe_layer(Problem& p, const Op& op, AxisSet reduced, const Tensor& x,
+                    const Tensor* inputs) {
   if (gaps(reduced)) refuse("axes must be one run of neighbouring axes");
   if (op.has(kResidual) && !(reduced & only(x.rank - 1))) refuse("axes must end at the last axis");
   view_around(p, x, reduced);
   p.loop = p.inner == 1 ? Loop::Rows : Loop::Columns;
   for (size_t i = 1; i < op.inputs.size(); ++i) {
     const Input input = op.inputs[i];
-    const Tensor& tensor = inputs[i];
-    if (input != Input::Residual) {
-      (input == Input::Scale ? p.scale : p.bias) = axes_parameter(input, tensor, x, reduced);
-    } else if (std::equal(x.shape, x.shape + x.rank, tensor.shape, tensor.shape + tensor.rank)) {
-      p.residual = tensor.data;
-    } else {
-      refuse_shape(input, tensor, x, "have the same shape");
-    }
+    if (input == Input::Scale) p.scale = axes_parameter(input, inputs[i], x, reduced);
+    if (input == Input::Bias) p.bias = axes_parameter(input, inputs[i], x, reduced);
   }
 }
 
@@ -207,8 +228,9 @@ void check_rank(Input input, size_t rank) {
   }
 }
 
-std::optional<Problem> describe(const Op& op, DType dtype, const Attributes& attributes,
-                                const Tensor* inputs) {
+Description::Description(const Op& op, DType dtype, const Attributes& attributes,
+                         const Tensor* inputs)
+    : output(inputs[0]) {
   const Tensor& x = inputs[0];
   Problem p;
   p.norm = op.norm;
@@ -218,15 +240,21 @@ std::optional<Problem> describe(const Op& op, DType dtype, const Attributes& att
   p.correction = op.has(kCorrection) ? static_cast<int>(attributes.correction) : 0;
   p.alpha = attributes.alpha;
   p.x = x.data;
+  if (op.has(kResidual)) {
+    const Tensor& residual = inputs[1];
+    output = broadcast_together(x, residual, broadcast_);
+    p.residual = residual.data;
+    const int64_t smaller = std::min(element_count(x), element_count(residual));
+    if (smaller != element_count(output)) p.broadcast = &broadcast_;
+  }
   if (!op.has(kAxes)) {
     describe_channels(p, op, attributes.num_groups, inputs);
   } else if (op.norm == Norm::Weight) {
     describe_weight(p, reduced_axes(attributes.axes, x), x, inputs[1]);
   } else {
-    describe_layer(p, op, reduced_axes(attributes.axes, x), inputs);
+    describe_layer(p, op, reduced_axes(attributes.axes, output), output, inputs);
   }
-  if (std::count(x.shape, x.shape + x.rank, 0)) return std::nullopt;
-  return p;
+  if (!std::count(output.shape, output.shape + output.rank, 0)) problem = p;
 }
 
 }  // namespace normonnx

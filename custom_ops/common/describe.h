@@ -11,8 +11,6 @@
 
 namespace normonnx {
 
-constexpr size_t kMaxRank = 64;  // NumPy's limit too. A set of axes fits one word.
-
 using Tensor = NormonnxTensor;
 
 // An op reads only the attributes that it has.
@@ -28,9 +26,18 @@ void check_attributes(const Op& op, const Attributes& attributes);
 
 void check_rank(Input input, size_t rank);
 
-// Takes checked attributes and one tensor per input of the op. The caller fills in `y` and `sum`.
-// Returns nothing where X is empty.
-std::optional<Problem> describe(const Op& op, DType dtype, const Attributes& attributes,
-                                const Tensor* inputs);
+class Description {
+ public:
+  // Takes checked attributes and one tensor per input of the op.
+  Description(const Op& op, DType dtype, const Attributes& attributes, const Tensor* inputs);
+  Description(const Description&) = delete;  // The public members point into `broadcast_`.
+
+  Tensor output;  // Only its shape counts.
+  // Nothing where the output is empty. The caller fills in `y` and `sum`.
+  std::optional<Problem> problem;
+
+ private:
+  Broadcast broadcast_;
+};
 
 }  // namespace normonnx

@@ -85,12 +85,13 @@ Status Kernel::compute(OrtKernelContext* context) const {
     int64_t shapes[kMaxInputs][kMaxRank];
     Tensor inputs[kMaxInputs] = {};
     for (size_t i = 0; i < op_.inputs.size(); ++i) inputs[i] = read_input(context, i, shapes[i]);
-    std::optional<Problem> problem = describe(op_, dtype_, attributes_, inputs);
+    Description description(op_, dtype_, attributes_, inputs);
+    std::optional<Problem>& problem = description.problem;
 
     size_t output_count = 0;
     check(api_, api_.KernelContext_GetOutputCount(context, &output_count));
-    void* y = output(context, 0, inputs[0]);
-    void* sum = output_count > 1 ? output(context, 1, inputs[0]) : nullptr;
+    void* y = output(context, 0, description.output);
+    void* sum = output_count > 1 ? output(context, 1, description.output) : nullptr;
     if (!problem) return;
     if (!y) throw std::invalid_argument("the output Y is missing");
     problem->y = y;

@@ -19,29 +19,59 @@ struct Entry : CustomOp {
 
 const Entry& entry(const CustomOp* op) { return *static_cast<const Entry*>(op); }
 
-// ORT would write an unknown rank back as a scalar and an unnamed dimension as a literal -1, and
-// later Shape nodes would silently return those.
-bool can_copy(const Api& api, const ShapeInfo* info) {
-  size_t rank = 0;
-  check(api, api.GetDimensionsCount(info, &rank));
-  if (rank == 0) return false;
-  std::vector<int64_t> sizes(rank);
-  std::vector<const char*> names(rank);
-  check(api, api.GetDimensions(info, sizes.data(), rank));
-  check(api, api.GetSymbolicDimensions(info, names.data(), rank));
-  for (size_t i = 0; i < rank; ++i) {
-    if (sizes[i] < 0 && !(names[i] && *names[i])) return false;
+// A shape as ORT knows it when it loads the model. An unknown rank looks like a scalar.
+struct StaticShape {
+  ShapeInfo* info = nullptr;   // Owned by the context.
+  std::vector<int64_t> sizes;  // Negative where open.
+  std::vector<const char*> names;
+
+  StaticShape(const Api& api, OrtShapeInferContext* context, size_t input) {
+    check(api, api.ShapeInferContext_GetInputTypeShape(context, input, &info));
+    size_t rank = 0;
+    check(api, api.GetDimensionsCount(info, &rank));
+    sizes.resize(rank);
+    names.resize(rank);
+    check(api, api.GetDimensions(info, sizes.data(), rank));
+    check(api, api.GetSymbolicDimensions(info, names.data(), rank));
   }
-  return true;
-}
+
+  std::string_view name(size_t axis) const { return names[axis] ? names[axis] : ""; }
+
+  // ORT would write an unknown rank back as a scalar and an unnamed dimension as a literal -1, and
+  // later Shape nodes would silently return those.
+  bool can_be_copied() const {
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      if (sizes[axis] < 0 && name(axis).empty()) return false;
+    }
+    return !sizes.empty();
+  }
+
+  // Whether ONNX's inference would give this shape to an Add of the two.
+  bool covers(const StaticShape& other) const {
+    if (other.sizes.empty() || other.sizes.size() > sizes.size()) return false;
+    for (size_t i = 0; i < other.sizes.size(); ++i) {
+      const size_t axis = sizes.size() - other.sizes.size() + i;
+      const bool is_equal = sizes[axis] == other.sizes[i] && name(axis) == other.name(i);
+      if (!is_equal && other.sizes[i] != 1 && sizes[axis] <= 1) return false;
+    }
+    return true;
+  }
+};
 
 // Sets Y only: the ABI cannot tell whether the node has the optional sum.
 Status infer_shape(const CustomOp* op, OrtShapeInferContext* context) {
   const Api& api = entry(op).api;
   return status_of(api, entry(op).op.name, [&] {
-    ShapeInfo* x = nullptr;  // Owned by the context.
-    check(api, api.ShapeInferContext_GetInputTypeShape(context, 0, &x));
-    if (can_copy(api, x)) check(api, api.ShapeInferContext_SetOutputTypeShape(context, 0, x));
+    StaticShape y(api, context, 0);
+    if (entry(op).op.has(kResidual)) {
+      const StaticShape residual(api, context, 1);
+      if (residual.covers(y)) {
+        y = residual;
+      } else if (!y.covers(residual)) {
+        return;
+      }
+    }
+    if (y.can_be_copied()) check(api, api.ShapeInferContext_SetOutputTypeShape(context, 0, y.info));
   });
 }
 
@@ -58,12 +88,10 @@ int input_type(const CustomOp* op, size_t index) {
                                                                         : DType::Float32);
 }
 
-// Y may overwrite X, and the sum may overwrite the residual.
-template <size_t kPairs>
-size_t may_run_in_place(int** inputs, int** outputs) {
-  static int indices[] = {0, 1};
-  *inputs = *outputs = indices;
-  return kPairs;
+size_t y_may_overwrite_x(int** inputs, int** outputs) {
+  static int first = 0;
+  *inputs = *outputs = &first;
+  return 1;
 }
 
 CustomOp callbacks(const Op& described) {
@@ -88,7 +116,8 @@ CustomOp callbacks(const Op& described) {
     return static_cast<const Kernel*>(kernel)->compute(context);
   };
   c.KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
-  c.GetMayInplace = described.has(kResidual) ? may_run_in_place<2> : may_run_in_place<1>;
+  // ORT takes axes of one name for equal, and fails if X then turns out smaller than the sum.
+  if (!described.has(kResidual)) c.GetMayInplace = y_may_overwrite_x;
   c.ReleaseMayInplace = [](int*, int*) {};
   return c;
 }

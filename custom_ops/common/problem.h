@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "common/broadcast.h"
+
 #ifdef __CUDACC__
 #define NORMONNX_INLINE __host__ __device__ __forceinline__
 #else
@@ -52,7 +54,8 @@ struct Parameter {
   }
 };
 
-// Never empty. `y` may be `x`, and `sum` may be `residual`. Pointers are aligned to one element.
+// Never empty. `y` may be `x`, and `sum` may be `residual`, where their sizes are equal. Pointers
+// are aligned to one element.
 struct Problem {
   Loop loop = Loop::Planes;
   Norm norm = Norm::Group;
@@ -70,6 +73,8 @@ struct Problem {
 
   const void* x = nullptr;
   const void* residual = nullptr;  // Rows only; null without one.
+  // In host memory. Null unless X or the residual is smaller than their sum.
+  const Broadcast* broadcast = nullptr;
   void* y = nullptr;
   void* sum = nullptr;  // Null unless there is a residual and the caller wants the sum.
 
@@ -86,6 +91,7 @@ struct Problem {
   const float* var_weights = nullptr;
 
   NORMONNX_INLINE int64_t size() const { return outer * middle * inner; }
+  NORMONNX_INLINE int64_t element_bytes() const { return dtype == DType::Float32 ? 4 : 2; }
   NORMONNX_INLINE bool is_centred() const { return norm != Norm::Rms && norm != Norm::Weight; }
 };
 

@@ -15,7 +15,7 @@ endif()
 # head, body and tail of a loop.
 set(math_options -ffp-contract=off -fno-math-errno)
 
-add_library(cpu_schedules OBJECT columns.cpp dispatch.cpp planes.cpp spans.cpp)
+add_library(cpu_schedules OBJECT broadcast.cpp columns.cpp dispatch.cpp planes.cpp spans.cpp)
 target_compile_options(cpu_schedules PRIVATE ${math_options})
 target_sources(normonnx_ops PRIVATE $<TARGET_OBJECTS:cpu_schedules>)
 

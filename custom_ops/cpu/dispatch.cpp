@@ -61,7 +61,7 @@ size_t scratch_bytes(const Problem& problem) {
 }
 
 Traffic traffic_of(const Problem& p) {
-  const int64_t bytes = p.size() * (p.dtype == DType::Float32 ? 4 : 2);
+  const int64_t bytes = p.size() * p.element_bytes();
   const int64_t run = p.loop == Loop::Rows ? p.middle : p.inner;
   const bool can_stream = p.y != source_of(p) && reinterpret_cast<uintptr_t>(p.y) % 16 == 0 &&
                           (run % 16 == 0 || run >= kMinStreamedOddRun);
@@ -69,7 +69,14 @@ Traffic traffic_of(const Problem& p) {
 }
 
 void run(const Problem& problem, const Resources& resources) {
-  const Problem p = vectorizable(problem);
+  Problem p = vectorizable(problem);
+  if (p.broadcast) {
+    const Loops loops = instruction_set().select_loops(p, Traffic::Cached);
+    add_broadcast_residual({p, loops, resources, Traffic::Cached});
+    p.x = source_of(p);
+    p.residual = p.sum = nullptr;
+    p.broadcast = nullptr;
+  }
   const Traffic traffic = traffic_of(p);
   const Job job{p, instruction_set().select_loops(p, traffic), resources, traffic};
   (p.loop == Loop::Planes ? run_planes : p.loop == Loop::Rows ? run_spans : run_columns)(job);

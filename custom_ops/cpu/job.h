@@ -76,6 +76,9 @@ struct Job {
 size_t planes_scratch_bytes(const Problem& p);
 size_t columns_scratch_bytes(const Problem& p);
 
+// Writes X + residual to source_of(problem).
+void add_broadcast_residual(const Job& job);
+
 void run_planes(const Job& job);
 void run_spans(const Job& job);
 void run_columns(const Job& job);

@@ -117,6 +117,7 @@ size_t scratch_bytes(const Problem& problem) {
 }
 
 void run(const Problem& problem, const Resources& resources) {
+  if (problem.broadcast) throw std::invalid_argument("on CUDA, residual must have the shape of X");
   const Problem p = with_best_loop(problem);
   const Device& device = current_device();
   const Plan plan = plan_launch(p, device);

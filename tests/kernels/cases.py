@@ -81,6 +81,10 @@ class Call:
     def output_count(self):
         return 2 if self.wants_sum else 1
 
+    def blank_outputs(self):
+        shape = np.broadcast_shapes(self.x.shape, self.inputs.get("residual", self.x).shape)
+        return [np.full(shape, np.nan, self.x.dtype) for _ in range(self.output_count)]
+
     def with_inputs(self, **arrays):
         """A copy with these inputs replaced, each converted to the type of the old one."""
         new = {name: np.array(a, self.inputs[name].dtype, order="C") for name, a in arrays.items()}
@@ -92,7 +96,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Case:
-    """A recipe for a Call. `shapes` overrides the shapes of parameters, by name."""
+    """A recipe for a Call. `shapes` overrides the shapes of inputs, by name."""
 
     norm: str
     shape: tuple[int, ...]
@@ -117,7 +121,7 @@ class Case:
 
     def _draw(self, name, attributes, dtype, rng):
         if name in ("X", "residual"):
-            return np.asarray(rng.normal(0.3, 1.5, self.shape)).astype(dtype)
+            return np.asarray(rng.normal(0.3, 1.5, self.shapes.get(name, self.shape))).astype(dtype)
         if name.endswith("_weights"):
             return rng.dirichlet([3, 3, 3]).astype(np.float32)
         low, high = {"bias": (-1, 1), "mean": (-1, 1), "gate": (0, 1)}.get(name, (0.5, 1.5))

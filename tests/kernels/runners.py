@@ -84,7 +84,10 @@ def last_task_first(_pool, task, data, count):
 def run_directly(call, outputs=None, **fields):
     """Use the arrays where they lie. Scratch has its exact size, for the sanitizer to watch."""
     if outputs is None:
-        outputs = [np.full_like(call.x, np.nan) for _ in range(call.output_count)]
+        try:
+            outputs = call.blank_outputs()
+        except ValueError:  # The shapes do not broadcast, which is for the library to say.
+            outputs = []
     addresses = ([a.ctypes.data for a in arrays] for arrays in (call.inputs.values(), outputs))
     native, library = native_call(call, *addresses), Library(library_path())
     scratch = np.full(library.scratch_bytes(native), 0xFF, np.uint8)
@@ -106,7 +109,8 @@ class PipeRunner:
         values = DEFAULTS | call.attributes
         fields = [call.op, ONNX_TYPES[call.x.dtype.name], call.output_count]
         fields += [values[name] for name in ("epsilon", "alpha", "num_groups", "correction")]
-        fields += [len(values["axes"]), *values["axes"], len(call.inputs)]
+        like = call.blank_outputs()[0]
+        fields += [like.nbytes, len(values["axes"]), *values["axes"], len(call.inputs)]
         for array in call.inputs.values():
             fields += [array.nbytes, array.ndim, *array.shape]
         self.process.stdin.write(" ".join(map(str, fields)).encode() + b"\n")
@@ -114,5 +118,5 @@ class PipeRunner:
         self.process.stdin.flush()
         if (reply := self.process.stdout.readline().decode()) != "ok\n":
             raise KernelError(reply or "the process died")
-        replies = (self.process.stdout.read(call.x.nbytes) for _ in range(call.output_count))
-        return [np.frombuffer(data, call.x.dtype).reshape(call.x.shape) for data in replies]
+        replies = (self.process.stdout.read(like.nbytes) for _ in range(call.output_count))
+        return [np.frombuffer(data, like.dtype).reshape(like.shape) for data in replies]

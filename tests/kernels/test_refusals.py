@@ -42,7 +42,7 @@ def reshaped(call, **shapes):
         ("LayerNorm", {"scale": (4,)}, {}, "broadcast"),
         ("LayerNorm", {"scale": (2, 1, 4, 5)}, {}, "only neighbouring axes"),
         ("RMSNorm", {"scale": (1, 1, 1, 1, 5)}, {}, "higher rank"),
-        ("AddRMSNorm", {"residual": (5,)}, {}, "the same shape"),
+        ("AddRMSNorm", {"residual": (4,)}, {}, "broadcast against it"),
         ("AddRMSNorm", {}, {"axes": [1]}, "end at the last axis"),
         ("WeightNorm", {}, {"axes": [1]}, "one run of neighbours"),
         ("WeightNorm", {"scale": (5,)}, {}, "all of the kept axes"),

@@ -155,3 +155,15 @@ def test_every_16_bit_value_is_rounded_to_nearest_even(run, dtype, scale):
     with np.errstate(all="ignore"):
         wanted = expected(call)[0].astype(np.float32).astype(dtype).astype(np.float32)
         np.testing.assert_array_equal(run(call)[0].astype(np.float32), wanted)
+
+
+@every_statistic
+@pytest.mark.parametrize("size", [1e-18, 1e15])
+def test_both_ends_of_the_documented_range(run, case, size):
+    call = case.call()
+    signs = np.random.default_rng(0).choice([-size, size], case.shape)
+    call = call.with_inputs(
+        X=signs, **{name: 0 * signs for name in call.inputs.keys() & {"residual"}}
+    )
+    call = call.with_attributes(epsilon=0.0) if "epsilon" in call.attributes else call
+    assert_matches(call, run(call), 1e-5)

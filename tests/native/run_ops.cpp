@@ -22,9 +22,9 @@ std::vector<int64_t> read_list(std::istream& fields) {
 void serve(std::istream& fields) {
   NormonnxCall call{};
   std::string op;
-  size_t output_count = 0;
+  size_t output_count = 0, output_bytes = 0;
   fields >> op >> call.dtype >> output_count >> call.epsilon >> call.alpha >> call.num_groups >>
-      call.correction;
+      call.correction >> output_bytes;
   const std::vector<int64_t> axes = read_list(fields);
   fields >> call.input_count;
 
@@ -40,7 +40,7 @@ void serve(std::istream& fields) {
     inputs.push_back({data[i].data(), shapes[i].data(), shapes[i].size()});
   }
 
-  std::vector<Bytes> outputs(output_count, Bytes(data[0].size()));
+  std::vector<Bytes> outputs(output_count, Bytes(output_bytes));
   call.device = "cpu";
   call.op = op.c_str();
   call.inputs = inputs.data();
