@@ -13,20 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 
 from normonnx.api.optimize import optimize
 from normonnx.choices import Target
 from normonnx.errors import InputError
-from normonnx.execute.ort import open_session, translating_errors
-from normonnx.execute.runners import quiet_options
+from normonnx.execute.ort import open_session, quiet_options, translating_errors
 from normonnx.execute.timing import time_interleaved
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
 from normonnx.progress import track
-from normonnx.validation.generate import Shapes
+from normonnx.validation.generate import InputShapes
 from normonnx.validation.inputs import Feeds, FeedSource, read_feeds
-from normonnx.validation.sites import all_norms
+from normonnx.validation.oracles import all_norms
 
 _PROFILED_RUNS = 5
 _MARK = "norm!"
@@ -62,7 +60,7 @@ def bench(
     model: ModelSource,
     inputs: FeedSource = None,
     *,
-    shapes: Shapes | None = None,
+    shapes: InputShapes | None = None,
     seed: int = 0,
     threads: int = 0,
     seconds: float = 2.0,
@@ -78,7 +76,9 @@ def bench(
         models[target.value] = optimize(models["original"], target=target).stored
     with translating_errors("ONNX Runtime cannot run the model"):
         shares = {n: _norm_share(models[n], feeds, threads) for n in track(models, "Profiling")}
-        sessions = {name: open_session(each, _options(threads)) for name, each in models.items()}
+        sessions = {
+            name: open_session(each, quiet_options(threads)) for name, each in models.items()
+        }
         calls = {name: partial(session.run, None, feeds) for name, session in sessions.items()}
         timings = time_interleaved(calls, seconds)
     before = timings["original"].median
@@ -89,12 +89,6 @@ def bench(
     return Benchmark(versions, {name: np.shape(value) for name, value in feeds.items()})
 
 
-def _options(threads: int) -> ort.SessionOptions:
-    options = quiet_options()
-    options.intra_op_num_threads = threads
-    return options
-
-
 def _norm_share(model: Model, feeds: Feeds, threads: int) -> float:
     """A norm that ONNX Runtime folds into its neighbour takes no time."""
     graph = Graph(model.copy())
@@ -102,7 +96,7 @@ def _norm_share(model: Model, feeds: Feeds, threads: int) -> float:
     for index, node in enumerate(graph.nodes()):
         node.proto.name = f"{_MARK * (node in marked)}{index}"
     with tempfile.TemporaryDirectory() as folder:
-        options = _options(threads)
+        options = quiet_options(threads)
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
         session = open_session(graph.finish(close_calls=False), options)
         for _ in range(1 + _PROFILED_RUNS):

@@ -15,10 +15,10 @@ from normonnx.execute.taps import Subject
 from normonnx.graph.load import ModelSource, load
 from normonnx.progress import track
 from normonnx.validation.against import OutputChecks, require_same_interface
-from normonnx.validation.generate import Shapes
+from normonnx.validation.generate import InputShapes
 from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
 from normonnx.validation.per_norm import NormChecks
-from normonnx.validation.report import Report, Verdict
+from normonnx.validation.report import ValidationReport, Verdict
 
 _GENERATED_HINT = " (The inputs were generated. If they are the cause, give shapes or real inputs.)"
 
@@ -29,10 +29,10 @@ def validate(
     against: ModelSource | None = None,
     runtimes: str | Iterable[str] = Runtime.ORT_CPU,
     inputs: FeedSource = None,
-    shapes: Shapes | None = None,
+    shapes: InputShapes | None = None,
     seed: int = 0,
     tolerance: float | None = None,
-) -> Report:
+) -> ValidationReport:
     """Check each norm against the float64 reference, and the outputs against a baseline.
 
     A failed check is in the report, and raises nothing. `tolerance` is a share of a tensor's
@@ -67,7 +67,7 @@ def validate(
             verdict.error = f"{error}{_GENERATED_HINT if inputs is None else ''}"
         verdicts.append(verdict)
     label = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
-    return Report(label, list(feeds.sources), verdicts, list(warnings.values()))
+    return ValidationReport(label, list(feeds.sources), verdicts, list(warnings.values()))
 
 
 def _against(
@@ -104,7 +104,7 @@ def _norms(
     norms: NormChecks, runner: Runner, feeds: FeedSet, warnings: dict[int, str]
 ) -> list[Check]:
     """The worst check of each norm. Adds to the warnings."""
-    if not norms.sites:
+    if not norms.oracles:
         return []
     run = runner(norms.model)
     worst: list[Check] = []

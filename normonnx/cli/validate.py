@@ -16,7 +16,7 @@ from normonnx.progress import showing_progress
 
 if TYPE_CHECKING:
     from normonnx.execute.compare import Check
-    from normonnx.validation.report import Report, Verdict
+    from normonnx.validation.report import ValidationReport, Verdict
 
 _STYLES = {"passed": None, "failed": "red", "not comparable": "yellow", "cannot run": "red"}
 _MOST_ROWS, _MOST_NOTES = 20, 5
@@ -78,7 +78,7 @@ def command(
         raise ValidationError(f"validation failed ({blamed})")
 
 
-def print_report(report: Report, show_all: bool = False) -> None:
+def print_report(report: ValidationReport, show_all: bool = False) -> None:
     for index, verdict in enumerate(report.verdicts):
         if index:
             say()

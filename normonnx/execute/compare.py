@@ -104,7 +104,7 @@ def compare(
 
     tolerance = TOLERANCES.get(found.dtype, TOLERANCES[FLOAT32]) if tolerance is None else tolerance
     with np.errstate(all="ignore"):
-        distance, peak = _distances(found, expected.astype(np.float64, copy=False))
+        distance, peak = _distances(found, expected)
         if math.isnan(peak):
             return Check(name, kind, Status.NOT_COMPARABLE, cause="no expected value is finite")
         largest = int(distance.argmax())
@@ -116,6 +116,18 @@ def compare(
             allowed = tolerance + float(np.broadcast_to(slack, distance.shape).flat[worst]) / peak
         error = float(distance.flat[largest]) / peak
     return Check(name, kind, status, error, allowed, _element(found, expected, worst))
+
+
+def difference(found: np.ndarray, expected: np.ndarray, tolerance: float) -> str | None:
+    """How two results differ, or None. Here an expected NaN matches only a NaN."""
+    check = compare("", "", found, expected, tolerance)
+    if check.failed:
+        return f"off by {check.error:.2g}: {check.where}" if check.passes_at else check.where
+    if not expected.size or not is_float(expected.dtype):
+        return None
+    if check.status is Status.NOT_COMPARABLE or (np.isnan(found) != np.isnan(expected)).any():
+        return "the outputs are not finite"
+    return None
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -138,8 +150,9 @@ def peak_of(values: np.ndarray) -> float:
 
 
 def _distances(found: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, float]:
-    distance = np.asarray(found.astype(np.float64))
-    np.abs(np.subtract(distance, expected, out=distance), out=distance)
+    expected = expected.astype(FLOAT64 if expected.dtype == FLOAT64 else FLOAT32, copy=False)
+    distance = np.asarray(np.subtract(found, expected, dtype=np.result_type(found, expected)))
+    np.abs(distance, out=distance)
     peak = float(max(expected.max(), -expected.min()))
     if 0 < peak < _MASKED and not math.isnan(distance.max()):
         return distance, peak

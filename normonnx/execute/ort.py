@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import re
+import sys
+import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -13,22 +18,31 @@ import onnxruntime as ort
 
 from normonnx import ops
 from normonnx.errors import ModelError, NormOnnxError
-from normonnx.execute.library import library_path
+from normonnx.execute.library import has_library, library_path
 from normonnx.graph.load import Model
-from normonnx.graph.save import runnable
+from normonnx.graph.save import runnable, save
+from normonnx.graph.weights import all_tensors, is_detached
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+_LONGEST_MESSAGE = 600
+_NOISE = re.compile(r"Load model from .*? failed:|Stack backtrace:.*", re.DOTALL)
 
 # Registering the library twice with the same options is an error.
 _registered: weakref.WeakSet[ort.SessionOptions] = weakref.WeakSet()
 
 
-def plain_options() -> ort.SessionOptions:
-    """Optimizations off: what such a session computes is the meaning of a model."""
+def quiet_options(threads: int = 0) -> ort.SessionOptions:
+    """The defaults, but errors are only raised and not logged as well."""
     options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, threads
+    return options
+
+
+def plain_options(threads: int = 0) -> ort.SessionOptions:
+    """Optimizations off: what such a session computes is the meaning of a model."""
+    options = quiet_options(threads)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = _FATAL_ONLY
     return options
 
 
@@ -46,33 +60,47 @@ def uses_kernels(model: Model) -> bool:
 def open_session(
     model: Model,
     options: ort.SessionOptions | None = None,
-    providers: Sequence[Any] | None = None,
+    providers: Sequence[Any] = (CPU,),
     *,
     kernels: bool = True,
 ) -> ort.InferenceSession:
-    """Without `kernels`, custom ops run as their function bodies."""
-    options = options or ort.SessionOptions()
-    if kernels and uses_kernels(model):
+    """Without `kernels`, or without the library, custom ops run as their function bodies."""
+    options = options or quiet_options()
+    if kernels and uses_kernels(model) and has_library():
         with_kernels(options)
-    with runnable(model) as source, translating_errors("ONNX Runtime cannot load the model"):
-        return ort.InferenceSession(source, options, providers or [CPU], enable_fallback=False)
+    # External data is mapped, where a model's bytes would be copied three times. But Windows
+    # cannot delete a mapped file.
+    is_mapped = sys.platform != "win32" and any(map(is_detached, all_tensors(model.proto)))
+    stored = on_disk(replace(model, is_external=True)) if is_mapped else runnable(model)
+    with stored as source, translating_errors("ONNX Runtime cannot load the model"):
+        return ort.InferenceSession(source, options, providers, enable_fallback=False)
+
+
+@contextmanager
+def on_disk(model: Model) -> Iterator[str]:
+    """The path of a temporary copy."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        save(model, path := Path(folder, "model.onnx"))
+        yield str(path)
 
 
 @contextmanager
 def translating_errors(context: str) -> Iterator[None]:
+    """Turn a runtime's error into a ModelError of one line."""
     try:
         yield
     except NormOnnxError:
         raise
-    except Exception as error:  # ONNX Runtime's errors share no other base.
-        raise ModelError(f"{context}: {str(error).strip()}") from error
+    except Exception as error:  # The runtimes' errors share no other base.
+        message = " ".join(_NOISE.sub("", str(error)).split())
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+        raise ModelError(f"{context}: {message}") from error
 
 
 def loads(proto: onnx.ModelProto) -> bool:
-    options = plain_options()
-    options.intra_op_num_threads = 1
     try:
-        open_session(Model(proto), options)
+        open_session(Model(proto), plain_options(threads=1))
     except ModelError:
         return False
     return True

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
 import onnx
 
 from normonnx import ops
 from normonnx.emit.builder import Builder
+from normonnx.execute.runners import Feeds, open_baseline
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Node, Value
@@ -14,7 +20,7 @@ from normonnx.tensors import FLOAT32, HALF_TYPES, is_float, resolution
 
 #: Ops whose order of summation is up to the runtime, and those that magnify a rounding. Plain
 #: arithmetic is left alone, since models also compute shapes with it.
-_SHAKEN = {
+_PERTURBED = {
     *("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"),
     *("CumSum", "DFT", "STFT", "Softmax", "LogSoftmax", "Sin", "Cos", "Exp", "Tanh", "Sigmoid"),
     *("QuantizeLinear", "DynamicQuantizeLinear", *rules.NORM_OPS),
@@ -22,38 +28,62 @@ _SHAKEN = {
 #: Their error is a share of a spectrum's peak, which gives a part that should be 0 either sign.
 _FOURIER = ("DFT", "STFT")
 _ROUNDINGS = 4
+_NOISE, _NOISE_SIZE = "normonnx/noise", 4099
 
 
-def shaken(model: Model) -> Model:
-    graph = Graph(model.copy())
-    for seed, node in enumerate([node for node in graph.nodes() if _is_shaken(node)]):
-        b = Builder(graph.opset, graph.fresh, "shake/")
-        proto = onnx.NodeProto()
-        proto.CopyFrom(node.proto)
-        if is_float(node.inputs[0].dtype):
-            proto.input[0] = _jittered(b, node.inputs[0], proto.input[0], 2 * seed)
-        b.nodes.append(proto)
-        if node.output and is_float(node.output.dtype):
-            proto.output[0] = b.name("exact")
-            moved = _jittered(b, node.output, proto.output[0], 2 * seed + 1, node.op in _FOURIER)
-            b.rename(moved, node.output.name)
-        graph.replace([node], b.nodes, b.data)
-    return graph.finish(close_calls=False)
+def perturbed_runs(model: Model, feeds: Feeds, every_op: bool = False) -> Iterator[dict[str, Any]]:
+    """Endless results of the baseline, each with other noise of a few roundings inside."""
+    model = model.copy()
+    noise = onnx.helper.make_tensor_value_info(_NOISE, onnx.TensorProto.FLOAT, [_NOISE_SIZE])
+    model.proto.graph.input.append(noise)
+    graph = Graph(model)
+    for index, node in enumerate([node for node in graph.nodes() if _is_noisy(node, every_op)]):
+        _perturb(graph, node, 2 * index)
+    run = open_baseline(graph.finish(close_calls=False))
+    for seed in count():
+        shares = np.random.default_rng(seed).uniform(-1, 1, _NOISE_SIZE)
+        yield run({**feeds, _NOISE: shares.astype(FLOAT32)})
 
 
-def _is_shaken(node: Node) -> bool:
-    if not node.input(0) or node.inputs[0].is_constant:
+def _is_noisy(node: Node, every_op: bool) -> bool:
+    if not node.input(0) or node.inputs[0].is_constant or node.bodies:
         return False
     is_statistic = node.op in rules.REDUCTIONS and node.op != "ReduceSum"
-    return is_statistic or node.op in _SHAKEN or node.proto.domain == ops.DOMAIN
+    return every_op or is_statistic or node.op in _PERTURBED or node.proto.domain == ops.DOMAIN
 
 
-def _jittered(b: Builder, like: Value, name: str, seed: int, is_spectrum: bool = False) -> str:
+def _perturb(graph: Graph, node: Node, seed: int) -> None:
+    b = Builder(graph.opset, graph.fresh, "noise/")
+    proto = onnx.NodeProto()
+    proto.CopyFrom(node.proto)
+    if is_float(node.inputs[0].dtype):
+        proto.input[0] = _with_noise(b, node.inputs[0], proto.input[0], seed)
+    b.nodes.append(proto)
+    if node.output and is_float(node.output.dtype):
+        proto.output[0] = b.name("exact")
+        moved = _with_noise(b, node.output, proto.output[0], seed + 1, node.op in _FOURIER)
+        b.rename(moved, node.output.name)
+    graph.replace([node], b.nodes, b.data)
+
+
+def _with_noise(b: Builder, like: Value, name: str, seed: int, is_spectrum: bool = False) -> str:
     """The tensor with each element moved by a few roundings."""
     is_half = like.dtype in HALF_TYPES
     dtype = FLOAT32 if is_half else like.dtype
     size = resolution(like.dtype) * (1 if is_half else _ROUNDINGS)
     wide = b.cast(name, like.dtype, dtype)
-    shares = b.op("RandomUniformLike", wide, low=-size, high=size, seed=float(seed + 1))
+    shares = b.op("Mul", _uniform_like(b, wide, dtype, seed), b.constant(size, dtype))
     sizes = b.reduce("ReduceMax", b.op("Abs", wide), [-2, -1]) if is_spectrum else wide
     return b.cast(b.op("Add", wide, b.op("Mul", sizes, shares)), dtype, like.dtype)
+
+
+def _uniform_like(b: Builder, name: str, dtype: np.dtype, seed: int) -> str:
+    """Numbers from -1 to 1 in the tensor's shape."""
+    if b.opset < 14:
+        return b.op("RandomUniformLike", name, low=-1.0, high=1.0, seed=float(seed + 1))
+    # ONNX Runtime lacks RandomUniformLike from opset 22 on, so the noise is an input, repeated.
+    start = b.ints([seed * 61 % _NOISE_SIZE])
+    end = b.op("Add", start, b.op("Size", name))
+    repeats = b.op("Add", b.op("Div", end, b.ints([_NOISE_SIZE])), b.ints([1]))
+    flat = b.op("Slice", b.op("Tile", _NOISE, repeats), start, end)
+    return b.cast(b.op("Reshape", flat, b.op("Shape", name), allowzero=1), FLOAT32, dtype)

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,11 +15,19 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from normonnx.choices import Runtime
-from normonnx.errors import ModelError, NormOnnxError, RuntimeUnavailableError
-from normonnx.execute.ort import CPU, CUDA, plain_options, uses_kernels, with_kernels
+from normonnx.errors import RuntimeUnavailableError
+from normonnx.execute.library import ort_package_conflict
+from normonnx.execute.ort import (
+    CPU,
+    CUDA,
+    on_disk,
+    open_session,
+    plain_options,
+    quiet_options,
+    translating_errors,
+)
 from normonnx.graph.graph import delete_where
 from normonnx.graph.load import Model
-from normonnx.graph.save import save
 from normonnx.tensors import BFLOAT16
 
 Feeds = Mapping[str, Any]
@@ -34,8 +37,10 @@ Runner = Callable[[Model], Run]
 _Infer = Callable[[Feeds], Sequence[Any]]
 
 _WIDENED = "/as_float32"
-_LONGEST_MESSAGE = 400
-_NOISE = re.compile(r"Load model from .*? failed:|Stack backtrace:.*", re.DOTALL)
+_NEEDS_GPU_PACKAGE = (
+    "ort-cuda needs onnxruntime-gpu in place of onnxruntime: run "
+    "`pip uninstall onnxruntime && pip install onnxruntime-gpu`"
+)
 
 
 def runner_for(runtime: Runtime) -> Runner:
@@ -47,10 +52,7 @@ def runner_for(runtime: Runtime) -> Runner:
             return ort_runner(lambda model: _open(model, quiet_options(), [CPU]))
         case Runtime.ORT_CUDA:
             if CUDA not in ort.get_available_providers():
-                raise RuntimeUnavailableError(
-                    "ort-cuda needs onnxruntime-gpu in place of onnxruntime: run "
-                    "`pip uninstall onnxruntime && pip install onnxruntime-gpu`"
-                )
+                raise RuntimeUnavailableError(ort_package_conflict() or _NEEDS_GPU_PACKAGE)
             return ort_runner(_open_cuda)
         case Runtime.OPENVINO:
             return _compiling("OpenVINO", partial(_openvino, import_openvino()))
@@ -69,13 +71,6 @@ def open_unoptimized(model: Model, kernels: bool = True) -> Run:
 
 def open_baseline(model: Model) -> Run:
     return open_unoptimized(model, kernels=False)
-
-
-def quiet_options() -> ort.SessionOptions:
-    """The defaults, but errors are only raised and not logged as well."""
-    options = ort.SessionOptions()
-    options.log_severity_level = plain_options().log_severity_level
-    return options
 
 
 def import_openvino() -> Any:
@@ -99,23 +94,12 @@ def _import(name: str) -> Any:
         ) from error
 
 
-@contextmanager
-def _on_disk(model: Model) -> Iterator[str]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        save(model, path := Path(folder, "model.onnx"))
-        yield str(path)
-
-
 def _open(
     model: Model, options: ort.SessionOptions, providers: list[Any], kernels: bool = True
 ) -> ort.InferenceSession:
     # Threads that spin after a run would take the cores from the comparison.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if kernels and uses_kernels(model):
-        with_kernels(options)
-    # External data is mapped, where a model's bytes would be copied three times.
-    with _on_disk(replace(model, is_external=True)) as path:
-        return ort.InferenceSession(path, options, providers, enable_fallback=False)
+    return open_session(model, options, providers, kernels=kernels)
 
 
 def _open_cuda(model: Model) -> ort.InferenceSession:
@@ -128,7 +112,7 @@ def _open_cuda(model: Model) -> ort.InferenceSession:
 
 def _openvino(openvino: Any, model: Model, feeds: Feeds) -> _Infer:
     core = openvino.Core()
-    with _on_disk(model) as path:
+    with on_disk(model) as path:
         # The default mode computes in bfloat16 or float16 wherever the CPU has them.
         settings = {"EXECUTION_MODE_HINT": "ACCURACY"}
         compiled = core.compile_model(core.read_model(path), "CPU", settings)
@@ -146,7 +130,7 @@ def _tract(tract: Any, model: Model, feeds: Feeds) -> _Infer:
         if info.name in feeds:
             element_type = info.type.tensor_type.elem_type
             info.type.CopyFrom(helper.make_tensor_type_proto(element_type, feeds[info.name].shape))
-    with _on_disk(model) as path:
+    with on_disk(model) as path:
         plan = tract.onnx().load(path).into_model().into_runnable()
     names = [info.name for info in graph.input if info.name in feeds]
     return lambda given: [each.to_numpy() for each in plan.run([given[name] for name in names])]
@@ -178,30 +162,17 @@ def _load(runtime: str, load: Callable[[Model], _Infer], model: Model) -> Run:
     graph = model.proto.graph
     names = [info.name for info in graph.output]
     narrow = {info.name for info in (*graph.input, *graph.output) if _is_bfloat16(info)}
-    with _blaming(runtime):
+    with translating_errors(f"{runtime} cannot run the model"):
         infer = load(_with_float32_borders(model) if narrow else model)
 
     def run(feeds: Feeds) -> dict[str, Any]:
         widened = {name + _WIDENED: feeds[name].astype(np.float32) for name in narrow & {*feeds}}
-        with _blaming(runtime):
+        with translating_errors(f"{runtime} cannot run the model"):
             results = infer({n: value for n, value in feeds.items() if n not in narrow} | widened)
             pairs = zip(names, results, strict=True)
             return {name: each.astype(BFLOAT16) if name in narrow else each for name, each in pairs}
 
     return run
-
-
-@contextmanager
-def _blaming(runtime: str) -> Iterator[None]:
-    try:
-        yield
-    except NormOnnxError:
-        raise
-    except Exception as error:  # The runtimes' errors have no common base.
-        message = " ".join(_NOISE.sub("", str(error)).split())
-        if len(message) > _LONGEST_MESSAGE:
-            message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
-        raise ModelError(f"{runtime} cannot run the model: {message}") from error
 
 
 def _is_bfloat16(info: onnx.ValueInfoProto) -> bool:

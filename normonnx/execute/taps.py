@@ -37,10 +37,9 @@ class Subject:
         graph.finish(close_calls=False)
         return graph
 
-    def exposing(self, names: Iterable[str], variant: Model | None = None) -> Model:
-        """The model, or a variant that has its tensors, with these as outputs too."""
-        values = (self.graph.main.values[name] for name in names)
-        return _exposing(variant or self.graph.model, values)
+    def exposing(self, names: Iterable[str]) -> Model:
+        """The model with these tensors as outputs too."""
+        return _exposing(self.graph.model, (self.graph.main.values[name] for name in names))
 
 
 def _exposing(model: Model, values: Iterable[Value]) -> Model:

@@ -13,7 +13,7 @@ import onnx
 
 from normonnx.emit.builder import Builder
 from normonnx.errors import ModelError
-from normonnx.execute.fragment import Runner
+from normonnx.execute.fragment import FragmentRunner
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value, in_order
 from normonnx.sizes import Shape, Size, substitute, symbols
@@ -47,7 +47,7 @@ class Probe:
 
 class Prober:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._runner = graph, Runner()
+        self._graph, self._runner = graph, FragmentRunner()
 
     def objection(self, probe: Probe, b: Builder, outputs: Sequence[Value]) -> str | None:
         """None if the new nodes give the same `outputs` as the old ones."""

@@ -22,7 +22,7 @@ from normonnx.recognize import rules
 from normonnx.recognize.affine import read_stored
 from normonnx.recognize.match import Match
 from normonnx.tensors import FLOAT64, Operand, Tensor, is_float, shape_of
-from normonnx.validation.sites import all_norms, full_name
+from normonnx.validation.oracles import all_norms, full_name
 
 
 @dataclass(frozen=True)

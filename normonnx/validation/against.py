@@ -15,22 +15,22 @@ from normonnx.progress import track
 from normonnx.validation.baseline import Baseline
 from normonnx.validation.edits import edited_weight, sole_edit
 from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
-from normonnx.validation.locate import Rivals
+from normonnx.validation.locate import TensorComparison
 from normonnx.validation.signature import inputs_of
 
 
 class OutputChecks:
-    """Runs the baseline once, and then any number of rivals. One session is open at a time."""
+    """Runs the baseline once, and then any number of others. One session is open at a time."""
 
     def __init__(self, original: Subject, feeds: FeedSet, tolerance: float | None) -> None:
         self._original, self._feeds, self._tolerance = original, feeds, tolerance
         self._baseline = Baseline(original)
         self._expected = self._outputs(original, open_baseline, "Running the baseline")
 
-    def judge(self, rival: Subject, runner: Runner) -> list[Check]:
+    def judge(self, other: Subject, runner: Runner) -> list[Check]:
         """The worst check of each output. The first that failed is followed to its place."""
         worst: dict[str, Check] = {}
-        for label, found in self._outputs(rival, runner, "Running the model").items():
+        for label, found in self._outputs(other, runner, "Running the model").items():
             feeds, expected = self._feeds.read(label), self._expected[label]
             for check in self._baseline.judge_outputs(feeds, found, expected, self._tolerance):
                 check = replace(check, feeds=label)
@@ -38,29 +38,31 @@ class OutputChecks:
         checks = list(worst.values())
         excused = [check for check in checks if check.status is Status.NOT_COMPARABLE]
         if excused:
-            rivals = Rivals(self._baseline, rival, runner, self._feeds, excused[0].feeds)
+            tensors = TensorComparison(self._baseline, other, runner, self._feeds, excused[0].feeds)
             # A runtime that ran the model may still refuse further outputs.
             with suppress(ModelError):
-                checks += rivals.last_comparable([each.name for each in excused], self._tolerance)
+                checks += tensors.last_comparable([each.name for each in excused], self._tolerance)
         for index, check in enumerate(checks):
             if check.failed:
-                rivals = Rivals(self._baseline, rival, runner, self._feeds, check.feeds)
-                checks[index] = rivals.located(check)
+                tensors = TensorComparison(self._baseline, other, runner, self._feeds, check.feeds)
+                checks[index] = tensors.located(check)
                 break
         return checks
 
-    def judge_edit(self, rival: Subject, runner: Runner) -> list[Check]:
+    def judge_edit(self, other: Subject, runner: Runner) -> list[Check]:
         """The one node in which the models differ, which the outputs need not show."""
-        name = sole_edit(self._original.graph, rival.graph)
+        name = sole_edit(self._original.graph, other.graph)
         if name is None:
             return []
-        if weight := edited_weight(self._original.graph, rival.graph, name):
+        if weight := edited_weight(self._original.graph, other.graph, name):
             return [weight]
-        rivals = Rivals(self._baseline, rival, runner, self._feeds, next(iter(self._feeds.sources)))
-        (check,) = rivals.compare([name], self._tolerance).values()
+        tensors = TensorComparison(
+            self._baseline, other, runner, self._feeds, next(iter(self._feeds.sources))
+        )
+        (check,) = tensors.compare([name], self._tolerance).values()
         if check.kind == "output" or check.status is Status.NOT_COMPARABLE:
             return []
-        return [rivals.located(check) if check.failed else check]
+        return [tensors.located(check) if check.failed else check]
 
     def _outputs(self, subject: Subject, runner: Runner, task: str) -> dict[str, dict[str, Any]]:
         run = runner(subject.model)

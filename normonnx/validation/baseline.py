@@ -9,15 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from normonnx.execute.compare import Check, Status, as_array, compare, peak_of
-from normonnx.execute.perturb import shaken
+from normonnx.execute.perturb import perturbed_runs
 from normonnx.execute.runners import Feeds, open_baseline
 from normonnx.execute.taps import Subject
-from normonnx.graph.load import Model
 from normonnx.tensors import is_float
 from normonnx.validation import lineage
 from normonnx.validation.per_norm import NormChecks
@@ -25,12 +25,12 @@ from normonnx.validation.per_norm import NormChecks
 Results = Mapping[str, Any]
 
 #: Before a tensor is blamed. A near tie at a Round or an ArgMax flips in under half of the runs.
-_SHAKEN_RUNS = 20
-#: How many times further than in a shaken run a sound result may be from the baseline.
+_PERTURBED_RUNS = 20
+#: How many times further than in a perturbed run a sound result may be from the baseline.
 _MARGIN = 4
 #: A tensor that would need a larger tolerance is chaotic.
 _LARGEST_TOLERANCE = 0.1
-#: How many times more integers than in a shaken run may differ: float32's tolerance over a shake.
+#: How many times more integers than in a perturbed run may differ: the tolerance over the noise.
 _MORE_FLIPS = 200
 
 
@@ -46,7 +46,7 @@ class Baseline:
         expected: Results,
         tolerance: float | None,
         widen: bool = True,
-        runs: int = _SHAKEN_RUNS,
+        runs: int = _PERTURBED_RUNS,
     ) -> dict[str, Check]:
         """Compare each expected tensor. `widen` allows for rounding on top of the tolerance."""
         checks = {}
@@ -58,9 +58,7 @@ class Baseline:
         doubted = [name for name, check in checks.items() if check.failed]
         if not doubted:
             return checks
-        run = open_baseline(self.subject.exposing(doubted, self._shaken))
-        for _ in range(runs):
-            results = run(feeds)
+        for results in islice(perturbed_runs(self.subject.exposing(doubted), feeds), runs):
             for name in doubted:
                 got, wanted, check = as_array(found[name]), as_array(expected[name]), checks[name]
                 moved = as_array(results[name])
@@ -83,15 +81,15 @@ class Baseline:
         doubted = [
             n for n, check in checks.items() if check.error and check.status is not Status.PASSED
         ]
-        if not doubted or not self._norms.sites:
+        if not doubted or not self._norms.oracles:
             return list(checks.values())
-        verdicts, _ = self._norms.judge(feeds, open_baseline(self._norms.model)(feeds))
+        norms, _ = self._norms.judge(feeds, open_baseline(self._norms.model)(feeds))
         for name in doubted:
             upstream = lineage.ancestors([self.subject.graph.main.values[name]])
-            for site, verdict in zip(self._norms.sites, verdicts, strict=True):
-                results = lineage.outermost(site.nodes[-1]).outputs
-                if verdict.failed and not upstream.isdisjoint(results):
-                    cause = f"the baseline's own {verdict.kind} {verdict.name!r} is off"
+            for oracle, norm in zip(self._norms.oracles, norms, strict=True):
+                results = lineage.outermost(oracle.nodes[-1]).outputs
+                if norm.failed and not upstream.isdisjoint(results):
+                    cause = f"the baseline's own {norm.kind} {norm.name!r} is off"
                     checks[name] = checks[name].excused(cause)
                     break
         return list(checks.values())
@@ -99,10 +97,6 @@ class Baseline:
     @cached_property
     def _norms(self) -> NormChecks:
         return NormChecks(self.subject.graph)
-
-    @cached_property
-    def _shaken(self) -> Model:
-        return shaken(self.subject.graph.model)
 
 
 def _is_like(found: np.ndarray, moved: np.ndarray, expected: np.ndarray) -> bool:

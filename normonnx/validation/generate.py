@@ -17,7 +17,7 @@ from normonnx.tensors import is_float
 from normonnx.validation.signature import Input, inputs_of
 
 #: The shape of an input by its name, or the size of a dynamic dimension by its name.
-Shapes = Mapping[str, int | Sequence[int]]
+InputShapes = Mapping[str, int | Sequence[int]]
 
 MOST_GENERATED_ELEMENTS = 2**27
 _SEQUENCE, _IMAGE_SIDE, _AUDIO_SAMPLES, _SAMPLE_RATE = 16, 64, 16_000, 16_000
@@ -26,7 +26,7 @@ _NAMES_A_RATE, _AUDIO_CHUNK = re.compile("^sr$|sampl.*rate"), 512
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 
 
-def generate(model: Model, shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
+def generate(model: Model, shapes: InputShapes, seed: int) -> dict[str, np.ndarray]:
     if seed < 0:
         raise InputError(f"the seed must not be negative, but is {seed}")
     inputs = [each for each in inputs_of(model).values() if not each.has_default]
@@ -64,7 +64,7 @@ def generate(model: Model, shapes: Shapes, seed: int) -> dict[str, np.ndarray]:
     return feeds
 
 
-def _choose_shapes(inputs: list[Input], given: Shapes) -> dict[str, tuple[int, ...]]:
+def _choose_shapes(inputs: list[Input], given: InputShapes) -> dict[str, tuple[int, ...]]:
     by_name = {each.name: each for each in inputs}
     dynamic = {dim for each in inputs for dim in each.dims or () if isinstance(dim, str)} - {"?"}
     chosen: dict[str, tuple[int, ...]] = {}

@@ -18,7 +18,7 @@ from normonnx.files import PathLike, load_arrays
 from normonnx.graph.load import Model
 from normonnx.graph.weights import is_detached
 from normonnx.tensors import BFLOAT16, FLOAT32
-from normonnx.validation.generate import Shapes, generate
+from normonnx.validation.generate import InputShapes, generate
 from normonnx.validation.signature import Input, inputs_of
 
 Feeds = dict[str, Any]
@@ -48,7 +48,7 @@ class FeedSet:
 
 
 def read_feeds(
-    model: Model, source: FeedSource | FeedSet, shapes: Shapes | None = None, seed: int = 0
+    model: Model, source: FeedSource | FeedSet, shapes: InputShapes | None = None, seed: int = 0
 ) -> FeedSet:
     """`source` is a mapping, several, an .npz file, a folder, or None for generated feeds."""
     if isinstance(source, FeedSet):

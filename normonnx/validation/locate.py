@@ -25,19 +25,19 @@ from normonnx.validation.lineage import ancestors, parents
 _SAMPLE = 96
 #: A difference may grow on its way, so inner tensors get a tolerance this many times tighter.
 _TIGHTER = 4
-#: Shaken runs in a search, where the verdict is settled and most tensors do differ.
+#: Perturbed runs in a search, where the verdict is settled and most tensors do differ.
 _RUNS = 3
 #: A tensor that needs this tolerance already feels the chaos that makes an output useless.
-_SHAKY = 1e-2
+_NEAR_CHAOS = 1e-2
 
 
-class Rivals:
+class TensorComparison:
     """The baseline, and the same or a changed model in some runtime, on one set of feeds."""
 
     def __init__(
-        self, baseline: Baseline, rival: Subject, runner: Runner, feeds: FeedSet, label: str
+        self, baseline: Baseline, other: Subject, runner: Runner, feeds: FeedSet, label: str
     ) -> None:
-        self._baseline, self._rival, self._runner = baseline, rival, runner
+        self._baseline, self._other, self._runner = baseline, other, runner
         self._original, self._values = baseline.subject, baseline.subject.graph.main.values
         self._label, self._feeds = label, feeds.read(label)
 
@@ -66,8 +66,8 @@ class Rivals:
             return check
         size = f"is off by {first.error:.2g}" if first.passes_at else "differs"
         cause = "the runtime computes this node, or one that it fused into it, differently"
-        if self._rival is not self._original:
-            cause = "; ".join(edits(self._original.graph, self._rival.graph, first.name))
+        if self._other is not self._original:
+            cause = "; ".join(edits(self._original.graph, self._other.graph, first.name))
         place = f"{named(node)}, whose tensor {first.name!r} {size}"
         return replace(check, place=place, cause=cause)
 
@@ -97,14 +97,14 @@ class Rivals:
         """The names of the float tensors that both models compute, in order."""
         shared = []
         for value in values:
-            other = self._rival.graph.main.values.get(value.name)
-            if value.producer and other and other.producer and not value.is_constant:
-                is_alike = is_float(value.dtype) and value.dtype == other.dtype
-                shared += [(value.producer.position, value.name)] * bool(is_alike)
+            other = self._other.graph.main.values.get(value.name)
+            is_computed = value.producer and other and other.producer and not value.is_constant
+            if is_computed and is_float(value.dtype) and value.dtype == other.dtype:  # type: ignore[union-attr]
+                shared.append((value.producer.position, value.name))  # type: ignore[union-attr]
         return [name for _, name in sorted(shared)]
 
     def _found(self, names: Sequence[str]) -> dict[str, Any]:
-        return self._runner(self._rival.exposing(names))(self._feeds)
+        return self._runner(self._other.exposing(names))(self._feeds)
 
     def _expected(self, names: Sequence[str]) -> dict[str, Any]:
         results = open_baseline(self._original.exposing(names))(self._feeds)
@@ -129,7 +129,7 @@ class Rivals:
 def _can_stand_in(check: Check) -> bool:
     """Of many tensors at the edge of chaos, some will narrowly miss their tolerance."""
     error, tolerance = check.error or 0, check.tolerance or 0
-    is_at_edge = check.failed and tolerance > _SHAKY and error < _TIGHTER * tolerance
+    is_at_edge = check.failed and tolerance > _NEAR_CHAOS and error < _TIGHTER * tolerance
     return check.status is not Status.NOT_COMPARABLE and not is_at_edge
 
 

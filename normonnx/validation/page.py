@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from normonnx.files import PathLike, atomic_output
-from normonnx.validation.report import Report
+from normonnx.validation.report import ValidationReport
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Scale:
         return min(max((self.highest - power) / (self.highest - self.lowest), 0), 1)
 
 
-def save_page(report: Report, path: PathLike) -> None:
+def save_page(report: ValidationReport, path: PathLike) -> None:
     checks = [check for verdict in report.verdicts for check in verdict.checks]
     values = (value for check in checks for value in (check.error, check.tolerance))
     powers = [math.log10(value) for value in values if value and value < math.inf]

@@ -17,32 +17,32 @@ from normonnx.execute.taps import Arrays, Subject, Taps, can_tap
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.progress import track
-from normonnx.validation.sites import find_sites
+from normonnx.validation.oracles import find_oracles
 
 
 class NormChecks:
     """`model` gives out what `judge` needs, in whichever runtime it is run."""
 
     def __init__(self, graph: Graph, tolerance: float | None = None) -> None:
-        self.sites, self._tolerance = find_sites(graph), tolerance
-        self._reachable = [site for site in self.sites if can_tap(graph, site.scope)]
-        self._taps = Taps(graph, [(site.scope, site.tapped) for site in self._reachable])
+        self.oracles, self._tolerance = find_oracles(graph), tolerance
+        self._reachable = [oracle for oracle in self.oracles if can_tap(graph, oracle.scope)]
+        self._taps = Taps(graph, [(oracle.scope, oracle.tapped) for oracle in self._reachable])
         self.model = self._taps.model
 
     def judge(self, feeds: Arrays, results: Arrays) -> tuple[list[Check], dict[int, str]]:
-        """One check for each site, and the warnings by site."""
+        """One check for each oracle, and the warnings by oracle."""
         checks, cautions = {}, {}
         with np.errstate(all="ignore"):
-            for index, site in enumerate(track(self._reachable, "Checking norms")):
+            for index, oracle in enumerate(track(self._reachable, "Checking norms")):
                 runs = []
                 for values in self._taps.read(index, feeds, results):
-                    runs.append(site.check(values, self._tolerance))
-                    if caution := site.warning(values):
+                    runs.append(oracle.check(values, self._tolerance))
+                    if caution := oracle.warning(values):
                         cautions[index] = caution
-                idle = site.unchecked("these inputs do not reach it")
-                checks[id(site)] = reduce(worse, runs) if runs else idle
+                idle = oracle.unchecked("these inputs do not reach it")
+                checks[id(oracle)] = reduce(worse, runs) if runs else idle
         hidden = "its tensors cannot be read out of its subgraph"
-        return [checks.get(id(s)) or s.unchecked(hidden) for s in self.sites], cautions
+        return [checks.get(id(s)) or s.unchecked(hidden) for s in self.oracles], cautions
 
 
 class NormChecker:
@@ -50,7 +50,7 @@ class NormChecker:
 
     def __init__(self, model: Model, open_session: Callable[[Model], ort.InferenceSession]) -> None:
         self._checks = NormChecks(Subject(model).graph)
-        self._run = ort_runner(open_session)(self._checks.model) if self._checks.sites else None
+        self._run = ort_runner(open_session)(self._checks.model) if self._checks.oracles else None
 
     def check(self, feeds: Mapping[str, Any]) -> None:
         """Raises ValidationError, which names the first norm that is off."""

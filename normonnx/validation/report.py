@@ -39,7 +39,7 @@ class Verdict:
 
 
 @dataclass
-class Report:
+class ValidationReport:
     model: str
     #: The labels of the feeds that were used.
     inputs: list[str]

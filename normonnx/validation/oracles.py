@@ -1,18 +1,17 @@
-"""The places in a model that are checked one by one: its norms, and what only looks like one."""
+"""What each norm of a model should give, and each near miss, which only looks like a norm."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
-import onnx
-from onnx import helper
 
-from normonnx.errors import NormOnnxError
+from normonnx.errors import ModelError
 from normonnx.execute.compare import Check, Status, compare, worse
-from normonnx.execute.runners import Run, open_baseline
+from normonnx.execute.fragment import cut_out
+from normonnx.execute.perturb import perturbed_runs
+from normonnx.execute.runners import open_baseline
 from normonnx.execute.taps import Arrays
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Scope, Value, in_order
@@ -21,14 +20,13 @@ from normonnx.recognize.find import find_norms
 from normonnx.recognize.match import Match, NearMiss, label_of
 from normonnx.recognize.stored import stored_norms
 from normonnx.recognize.trace import LONGEST_PATH, escaping
-from normonnx.tensors import is_float, resolution
 from normonnx.validation.conditioning import Conditioning
 
 _FUSABLE = {*rules.ARITHMETIC, *rules.CASTS, *rules.REDUCTIONS, "Sqrt", "Reciprocal"}
 
 
 @dataclass
-class Site:
+class Oracle:
     graph: Graph
     nodes: list[Node]
     inputs: list[Value]
@@ -63,8 +61,8 @@ class Site:
 
 
 @dataclass
-class NormSite(Site):
-    """Its oracle is the float64 reference."""
+class ReferenceOracle(Oracle):
+    """Compares a norm with the float64 reference."""
 
     match: Match
 
@@ -95,60 +93,34 @@ class NormSite(Site):
 
 
 @dataclass
-class NearMissSite(Site):
-    """Optimizers take some of these for norms. The oracle is its nodes, run one by one."""
+class NodesOracle(Oracle):
+    """Compares a near miss with its nodes, run one by one. Optimizers take some for norms."""
 
     reason: str
 
     def check(self, values: Arrays, tolerance: float | None) -> Check:
         values = self._with_constants(values)
         feeds = {value.name: values[value.name] for value in self.inputs}
-        try:
-            expected = self._run(feeds)
-        except NormOnnxError as error:
-            return self.unchecked(f"its nodes do not run alone: {error}")
+        names = [value.name for value in self.outputs]
+        alone = cut_out(self.graph.model, (node.proto for node in self.nodes), feeds, names)
         checks = []
-        for name, wanted in expected.items():
-            check = compare(self.name, self.kind, values[name], wanted, tolerance)
-            if check.failed and tolerance is None:
-                slack = self._sensitivity(feeds, name, wanted)
-                check = compare(self.name, self.kind, values[name], wanted, slack=slack)
-            checks.append(check)
+        try:
+            for name, wanted in open_baseline(alone)(feeds).items():
+                check = compare(self.name, self.kind, values[name], wanted, tolerance)
+                if check.failed and tolerance is None:
+                    moved = next(perturbed_runs(alone, feeds, every_op=True))[name]
+                    distance = np.abs(moved.astype(np.float64) - wanted)
+                    slack = 4 * float(distance[np.isfinite(distance)].max(initial=0))
+                    check = compare(self.name, self.kind, values[name], wanted, slack=slack)
+                checks.append(check)
+        except ModelError as error:
+            return self.unchecked(f"its nodes do not run alone: {error}")
         check = next((each for each in checks if each.failed), checks[-1])
         cause = (
             f"the runtime's optimizer takes these nodes for a norm, but {self.reason}. "
             "Lower its optimization level, or spell them another way"
         )
         return replace(check, cause=cause) if check.failed else check
-
-    def _sensitivity(self, feeds: Arrays, name: str, expected: np.ndarray) -> float:
-        """How far the result moves when the inputs move by a few roundings."""
-        rng, moved = np.random.default_rng(0), dict(feeds)
-        for value in self.inputs:
-            if is_float(value.dtype) and not value.is_constant:
-                factor = 1 + 8 * resolution(value.dtype) * rng.uniform(
-                    -1, 1, feeds[value.name].shape
-                )
-                moved[value.name] = np.asarray(feeds[value.name] * factor).astype(value.dtype)
-        distance = np.abs(self._run(moved)[name].astype(np.float64) - expected)
-        return 2 * float(distance[np.isfinite(distance)].max(initial=0))
-
-    @cached_property
-    def _run(self) -> Run:
-        def infos(values: list[Value]) -> Iterator[onnx.ValueInfoProto]:
-            for value in values:
-                element_type = helper.np_dtype_to_tensor_dtype(value.dtype)
-                yield helper.make_tensor_value_info(value.name, element_type, None)
-
-        whole = self.graph.model.proto
-        proto = onnx.ModelProto(
-            ir_version=whole.ir_version, opset_import=whole.opset_import, functions=whole.functions
-        )
-        nodes = [node.proto for node in self.nodes]
-        proto.graph.CopyFrom(
-            helper.make_graph(nodes, "site", [*infos(self.inputs)], [*infos(self.outputs)])
-        )
-        return open_baseline(replace(self.graph.model, proto=proto))
 
 
 def full_name(nodes: Sequence[Node]) -> str:
@@ -160,28 +132,28 @@ def all_norms(graph: Graph) -> tuple[list[Match], list[NearMiss]]:
     return [*found.matches, *stored_norms(graph, found.taken)], found.near_misses
 
 
-def find_sites(graph: Graph) -> list[Site]:
+def find_oracles(graph: Graph) -> list[Oracle]:
     """In the order of the graph."""
     matches, near_misses = all_norms(graph)
-    sites: list[Site] = [_norm_site(graph, match) for match in matches]
-    taken = {node for site in sites for node in site.nodes}
+    oracles: list[Oracle] = [_reference_oracle(graph, match) for match in matches]
+    taken = {node for oracle in oracles for node in oracle.nodes}
     for miss in near_misses:
-        if miss.nodes[-1] not in taken and (site := _near_miss_site(graph, miss, taken)):
-            sites.append(site)
-            taken.update(site.nodes)
-    return sorted(sites, key=lambda site: _position(site.nodes[-1]))
+        if miss.nodes[-1] not in taken and (oracle := _nodes_oracle(graph, miss, taken)):
+            oracles.append(oracle)
+            taken.update(oracle.nodes)
+    return sorted(oracles, key=lambda oracle: _position(oracle.nodes[-1]))
 
 
-def _norm_site(graph: Graph, match: Match) -> NormSite:
+def _reference_oracle(graph: Graph, match: Match) -> ReferenceOracle:
     last = match.nodes[-1]
     inputs = [value for each in match.inputs if (value := last.scope.find(each.name))]
     outputs = last.outputs if "residual" in match.norm.parameters else [match.output]
     kind = f"{match.norm.kind} norm"
-    return NormSite(graph, list(match.nodes), inputs, [*filter(None, outputs)], kind, match)
+    return ReferenceOracle(graph, list(match.nodes), inputs, [*filter(None, outputs)], kind, match)
 
 
-def _near_miss_site(graph: Graph, miss: NearMiss, taken: Container[Node]) -> NearMissSite | None:
-    """The site takes in the arithmetic that follows, since a tap inside would stop a fusion."""
+def _nodes_oracle(graph: Graph, miss: NearMiss, taken: Container[Node]) -> NodesOracle | None:
+    """The oracle takes in the arithmetic that follows, since a tap inside would stop a fusion."""
     nodes = set(miss.nodes)
     known = {value for node in nodes for value in (*node.inputs, *node.outputs)}
     pending = list(miss.nodes)
@@ -199,7 +171,7 @@ def _near_miss_site(graph: Graph, miss: NearMiss, taken: Container[Node]) -> Nea
     outputs = escaping(nodes, ())
     if not outputs or any(value.dtype is None for value in (*inputs, *outputs)):
         return None
-    return NearMissSite(graph, ordered, inputs, outputs, "near miss", miss.reason)
+    return NodesOracle(graph, ordered, inputs, outputs, "near miss", miss.reason)
 
 
 def _position(node: Node) -> tuple[int, ...]:
