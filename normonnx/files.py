@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import secrets
-import shutil
+import stat
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,40 +19,131 @@ from normonnx.errors import InputError, NormOnnxError, OutputError
 
 PathLike = str | os.PathLike[str]
 
+_FEED_SUFFIXES = (".npz", ".npy", ".pb")
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The files that an output comes from."""
+
+    #: Files, and folders of feeds, that the output must not overwrite.
+    protected: tuple[Path, ...] = ()
+    #: The status of each file that the output must not be more readable than.
+    permissions: tuple[os.stat_result, ...] = ()
+
+    @classmethod
+    def of(cls, *inputs: object) -> Sources:
+        """The sources among `inputs`: paths and lists of them. Data in memory has none."""
+        paths, permissions = [], []
+        for each in inputs:
+            for path in each if isinstance(each, list | tuple) else [each]:
+                if isinstance(path, str | os.PathLike) and os.path.exists(path):
+                    paths.append(Path(path).resolve())
+                    permissions.append(os.stat(path))
+        return cls(tuple(paths), tuple(permissions))
+
+    def __or__(self, other: Sources) -> Sources:
+        return Sources(self.protected + other.protected, self.permissions + other.permissions)
+
+    def require_apart(self, output: Path) -> None:
+        """Raises OutputError if `output` is a protected file, under whatever name."""
+        if not output.exists():
+            return
+        for source in self.protected:
+            for path in _feed_files(source) if source.is_dir() else [source]:
+                if is_same_file(path, output):
+                    raise OutputError(f"cannot write {output}: it would overwrite the input {path}")
+
+
+NO_SOURCES = Sources()
+
+
+def is_same_file(first: PathLike, second: PathLike) -> bool:
+    try:
+        return os.path.samefile(first, second)
+    except OSError:
+        return False
+
+
+def require_writable(path: PathLike, sources: Sources = NO_SOURCES) -> None:
+    """Fail now, and not after long work."""
+    with writing(path), temporary_file(_target(path, sources).parent):
+        pass
+
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A temporary name beside `path`. It is removed unless the caller renames it."""
-    temporary = path.parent / f".normonnx-{secrets.token_hex(6)}.tmp"
+def atomic_output(path: PathLike, sources: Sources = NO_SOURCES) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path`, or of what it links to, only once it is complete."""
+    with writing(path):
+        target = _target(path, sources)
+        replaced = target.stat() if target.exists() else None
+        with temporary_file(target.parent, sources, replaced) as file:
+            yield file
+            file.close()
+            os.replace(file.name, target)
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Turns the system's errors into an OutputError about `path`."""
     try:
-        if path.exists() and not path.is_file():
-            raise OutputError(f"cannot write {path}: it is a folder or a device, not a file")
-        try:
-            yield temporary
-        finally:
-            temporary.unlink(missing_ok=True)
+        yield
     except NormOnnxError:
         raise
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def require_writable(path: PathLike) -> None:
-    """Fail now, and not after long work."""
-    with staged(Path(path)) as temporary:
-        temporary.touch()
-
-
 @contextmanager
-def atomic_output(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
-    path = Path(path)
-    with staged(path) as temporary:
-        with temporary.open("xb") as file:
+def temporary_file(
+    folder: Path, sources: Sources = NO_SOURCES, like: os.stat_result | None = None
+) -> Iterator[BinaryIO]:
+    """A new file, which is removed unless the caller renames it.
+
+    It gets the mode and group of `like`, or else the default ones, less what `sources` withhold.
+    """
+    path = folder / f".normonnx-{secrets.token_hex(6)}.tmp"
+    try:
+        # Whoever opens a file keeps access to it, so the default mode is read off another one.
+        path.touch(exist_ok=False)
+        like = like or path.stat()
+        path.unlink()
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if os.name == "posix":
+                _set_permissions(file.fileno(), like, sources)
             yield file
-        if path.exists():
-            shutil.copymode(path, temporary)
-        temporary.replace(path)
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _set_permissions(descriptor: int, like: os.stat_result, sources: Sources) -> None:
+    mode = stat.S_IMODE(like.st_mode)
+    private = [each for each in (like, *sources.permissions) if not each.st_mode & stat.S_IROTH]
+    group = private[0].st_gid if private else like.st_gid
+    with suppress(OSError):  # Only a member of the group may do this.
+        os.fchown(descriptor, -1, group)
+    group = os.fstat(descriptor).st_gid
+    for each in private:
+        mode &= ~stat.S_IRWXO
+        if each.st_gid != group or not each.st_mode & stat.S_IRGRP:
+            mode &= ~stat.S_IRWXG
+    with suppress(OSError):  # FAT and some network drives have no modes.
+        os.fchmod(descriptor, mode)
+
+
+def _target(path: PathLike, sources: Sources) -> Path:
+    """The file to replace, with symbolic links followed."""
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not target.is_file():
+        raise OutputError(f"cannot write {path}: it is a folder or a device, not a file")
+    sources.require_apart(Path(path))
+    return target
+
+
+def _feed_files(folder: Path) -> list[Path]:
+    candidates = [*folder.glob("*"), *folder.glob("*/*")]
+    return [path for path in candidates if path.suffix.lower() in _FEED_SUFFIXES]
 
 
 def load_arrays(source: PathLike | Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -1,11 +1,23 @@
 """Each kind of bad input gets one message, exit status 2, and leaves the output as it was."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import EXAMPLES, TARGETS, command, noise, op_counts, parse, statistics
+from support import (
+    EXAMPLES,
+    TARGETS,
+    assert_close,
+    command,
+    noise,
+    op_counts,
+    parse,
+    run,
+    statistics,
+)
 
 import normonnx
 from normonnx.api.demo import demo_model
@@ -123,6 +135,53 @@ def test_an_output_that_cannot_be_written(name, tmp_path):
 )
 def test_bad_exports(options, cause, tmp_path):
     assert_refused(["export", *options.split(), "-o", tmp_path / "out"], cause, tmp_path / "out")
+
+
+GBK = "归一".encode("gbk")
+
+
+def in_a_legacy_code_page(path):
+    """Every name, the doc string and a dimension hold two characters that are not UTF-8."""
+    text = """g (float[N____,64] x____) => (float[N____,64] y____) {
+        [a____] t____ = Gemm(x____, w____) [b____] u____ = BatchNormalization(t____, s, b, m, v)
+        [c____] r____ = Relu(u____) [d____] y____ = LayerNormalization(r____, s) }"""
+    model = parse(text, w____=noise(64, 64), **statistics(64))
+    model.doc_string = "____"
+    path.write_bytes(model.SerializeToString().replace(b"____", GBK))
+    return model
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect m.onnx",
+        "inspect m.onnx --json",
+        "optimize m.onnx -o out.onnx --target kernels --opset 21",
+        "validate m.onnx --against m.onnx --html page.html --json",
+        "calibrate m.onnx --data feeds -o out.onnx",
+    ],
+)
+def test_names_that_are_not_utf8_stop_no_command(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    in_a_legacy_code_page(tmp_path / "m.onnx")
+    (tmp_path / "feeds").mkdir()
+    name = "x" + GBK.decode(errors="backslashreplace")
+    np.savez("feeds/0.npz", **{name: noise(8, 64)})
+    if "calibrate" in line and os.name != "posix":
+        pytest.skip("zipfile turns backslashes into slashes on Windows")
+    assert command(*line.split())[0] == 0
+
+
+def test_names_that_are_not_utf8_stay_as_they_were(tmp_path):
+    clean = in_a_legacy_code_page(path := tmp_path / "m.onnx")
+    result = normonnx.optimize(path)
+    result.save(tmp_path / "out.onnx")
+    for model in (onnx.load(tmp_path / "out.onnx"), result.model):
+        assert (model.doc_string, model.graph.node[1].name) == (GBK, b"c" + GBK)
+        assert model.graph.input == onnx.load(path).graph.input
+        assert model.graph.node[-1].output == [b"y" + GBK]
+    session, x = normonnx.Session(path), noise(2, 64)
+    assert_close(session.run(None, {session.get_inputs()[0].name: x}), run(clean, {"x____": x}))
 
 
 def test_a_tiny_file_cannot_ask_for_terabytes():

@@ -16,10 +16,10 @@ import onnx
 
 from normonnx.errors import InputError, ModelError
 from normonnx.execute.runners import open_unoptimized
-from normonnx.files import PathLike
+from normonnx.files import PathLike, Sources
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
-from normonnx.graph.save import save
+from normonnx.graph.save import Saved, save
 from normonnx.passes.statistics import Holder, holders, measuring_model
 from normonnx.progress import track
 from normonnx.validation.inputs import FeedSource, read_feeds
@@ -46,8 +46,8 @@ class Calibration:
     def model(self) -> onnx.ModelProto:
         return self.stored.embedded()
 
-    def save(self, path: PathLike) -> None:
-        save(self.stored, path)
+    def save(self, path: PathLike) -> Saved:
+        return save(self.stored, path)
 
     def to_dict(self) -> dict[str, Any]:
         norms = list(map(asdict, self.norms))
@@ -71,6 +71,7 @@ def calibrate(model: ModelSource, data: FeedSource) -> Calibration:
     if data is None:
         raise InputError("calibrating needs data: a folder of .npz batches, or a list of feeds")
     model = load(model)
+    model.sources |= Sources.of(data)
     graph = Graph(model.copy())
     found, warnings = holders(graph)
     if not found:

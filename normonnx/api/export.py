@@ -19,7 +19,7 @@ from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.request import Request
 from normonnx.emit.standard import FIRST_OPSET, emit_standard
 from normonnx.errors import InputError
-from normonnx.files import PathLike
+from normonnx.files import PathLike, Sources
 from normonnx.graph.load import Model
 from normonnx.graph.save import save
 from normonnx.sizes import Shape, symbol
@@ -47,7 +47,7 @@ def export(
     """
     model = _model(Kind(kind), _dims(shape), Form(form), _dtype(dtype), opset, options, "")
     if path is not None:
-        save(Model(model), path)
+        save(Model(model, sources=Sources.of(options.get("params"))), path)
     return model
 
 

@@ -12,11 +12,11 @@ import onnx
 from normonnx.choices import Kind, Pass, Target
 from normonnx.emit.functions import add_functions
 from normonnx.errors import ModelError
-from normonnx.files import PathLike
+from normonnx.files import PathLike, Sources
 from normonnx.graph.functions import walk
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
-from normonnx.graph.save import save
+from normonnx.graph.save import Saved, save
 from normonnx.passes import activations, fold, leftovers, weights
 from normonnx.passes.fuse import fuse
 from normonnx.passes.linear import repeated_layers
@@ -52,13 +52,10 @@ class Result:
         """The model with all its weights in memory."""
         return self.stored.embedded()
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike) -> Saved:
         """Write the model, with any changes made to `model`."""
         edited = self.__dict__.get("model")
-        save(
-            self.stored if edited is None else Model(edited, is_external=self.stored.is_external),
-            path,
-        )
+        return save(self.stored if edited is None else self.stored.edited_as(edited), path)
 
 
 def optimize(
@@ -86,6 +83,7 @@ def optimize(
     from normonnx.validation.inputs import read_feeds
 
     feeds = read_feeds(original, inputs)
+    original.sources |= Sources(Sources.of(inputs).protected)
     result = run_passes(original.copy(), settings)
     result.report.comparison = require_same(original, result.stored, feeds)
     return result

@@ -27,7 +27,8 @@ def command(
 
     original = demo_model()
     if save:
-        save_model(Model(original), save)
+        for note in save_model(Model(original), save).notes():
+            say(note)
     result = normonnx.optimize(original, "kernels")
     for title, model in (("Before", original), ("After", result.model)):
         counts = Counter(node.op_type for node in model.graph.node).most_common()

@@ -35,10 +35,13 @@ def command(
     opset: Annotated[int | None, Option(help="By default 17, or the first with the op.")] = None,
 ) -> None:
     """Write a model of one norm."""
+    from normonnx.files import Sources
+    from normonnx.graph.load import Model
+    from normonnx.graph.save import save
+
     model = normonnx.export(
         kind,
         shape,
-        output,
         form=form,
         dtype=dtype,
         opset=opset,
@@ -52,4 +55,7 @@ def command(
         batch_statistics=batch_statistics,
         correction=correction,
     )
+    saved = save(Model(model, sources=Sources.of(params)), output)
     say(f"Wrote {output}: {', '.join(node.op_type for node in model.graph.node)}")
+    for note in saved.notes():
+        say(note)

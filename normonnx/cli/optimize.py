@@ -38,12 +38,14 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Fold and fuse the norms of a model."""
-    from normonnx.files import require_writable
+    from normonnx.files import Sources, require_writable
+    from normonnx.graph.load import load
 
-    require_writable(output)
+    loaded = load(model)
+    require_writable(output, loaded.sources | Sources.of(inputs))
     with showing_progress():
         result = normonnx.optimize(
-            model,
+            loaded,
             target,
             opset=opset,
             inputs=inputs,
@@ -51,12 +53,14 @@ def command(
             group_op=group_op,
             check=check,
         )
-        result.save(output)
+        saved = result.save(output)
     if as_json:
-        print_json(result.report.to_dict())
+        print_json(result.report.to_dict() | saved.to_dict())
     else:
         print_summary(result.report)
         say(f"Wrote {output}")
+        for note in saved.notes():
+            say(note)
 
 
 def inspect_command(

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
-import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -20,7 +18,7 @@ from normonnx import ops
 from normonnx.errors import ModelError, NormOnnxError
 from normonnx.execute.library import has_library, library_path
 from normonnx.graph.load import Model
-from normonnx.graph.save import runnable, save
+from normonnx.graph.save import on_disk, runnable
 from normonnx.graph.weights import all_tensors, is_detached
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -74,14 +72,6 @@ def open_session(
     stored = on_disk(replace(model, is_external=True)) if is_mapped else runnable(model)
     with stored as source, translating_errors("ONNX Runtime cannot load the model"):
         return ort.InferenceSession(source, options, providers, enable_fallback=False)
-
-
-@contextmanager
-def on_disk(model: Model) -> Iterator[str]:
-    """The path of a temporary copy."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        save(model, path := Path(folder, "model.onnx"))
-        yield str(path)
 
 
 @contextmanager

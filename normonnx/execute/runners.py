@@ -20,7 +20,6 @@ from normonnx.execute.library import ort_package_conflict
 from normonnx.execute.ort import (
     CPU,
     CUDA,
-    on_disk,
     open_session,
     plain_options,
     quiet_options,
@@ -28,6 +27,7 @@ from normonnx.execute.ort import (
 )
 from normonnx.graph.graph import delete_where
 from normonnx.graph.load import Model
+from normonnx.graph.save import on_disk
 from normonnx.tensors import BFLOAT16
 
 Feeds = Mapping[str, Any]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import mmap
 import os
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from normonnx.errors import InputError, ModelError
-from normonnx.files import PathLike
+from normonnx.files import NO_SOURCES, PathLike, Sources
 from normonnx.graph import wire
+from normonnx.graph.text import escape_text, restore_text
 from normonnx.graph.weights import (
     SMALLEST_DETACHED,
     Weights,
@@ -21,8 +24,12 @@ from normonnx.graph.weights import (
     is_detached,
 )
 
+if TYPE_CHECKING:
+    import onnx_graphsurgeon as gs
+
 # Marks tensors whose data was cut out of the model's own file. No path holds a NUL.
 _OWN_FILE = "\0"
+_FIRST_IR_WITH_FUNCTIONS = 8
 
 
 @dataclass
@@ -33,6 +40,12 @@ class Model:
     weights: Weights = field(default_factory=Weights)
     #: Whether the model kept its weights in separate files.
     is_external: bool = False
+    #: The file that the model was read from.
+    path: Path | None = None
+    #: What a save must respect. `path` is not protected, so that a model can be written in place.
+    sources: Sources = NO_SOURCES
+    #: The bytes behind each name that is not UTF-8, by its escaped form.
+    escaped: Mapping[str, bytes] = field(default_factory=dict)
 
     def copy(self) -> Model:
         """A model to edit, which shares the weights."""
@@ -45,27 +58,42 @@ class Model:
         proto = self.copy().proto
         for tensor in filter(is_detached, all_tensors(proto)):
             self.weights.embed(tensor)
+        restore_text(proto, self.escaped)
         return proto
 
+    def edited_as(self, proto: onnx.ModelProto) -> Model:
+        """The model that a user has made of `embedded()`, to be saved as this one would be."""
+        edited = load(proto)
+        sources = self.sources | edited.sources
+        return replace(edited, is_external=self.is_external, path=self.path, sources=sources)
 
-ModelSource = PathLike | bytes | onnx.ModelProto | Model
+
+ModelSource: TypeAlias = Union[PathLike, bytes, onnx.ModelProto, Model, "gs.Graph"]
 
 
-def load(source: ModelSource) -> Model:
-    """A model that the caller may edit. The source is never changed."""
+def load(source: ModelSource, data_folder: Path | None = None) -> Model:
+    """A model that the caller may edit. The source is never changed.
+
+    External data is looked for in `data_folder`, or beside the file, or in the current folder.
+    """
     if isinstance(source, Model):
         return source.copy()
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    label = str(path or "the model")
+    model = read_structure(source)
+    folders = _data_folders(source, data_folder)
+    for tensor in filter(is_detached, all_tensors(model.proto)):
+        _locate(model, tensor, folders)
+    files = model.weights.files.values()
+    data_paths = tuple(file.path for file in files if file.path != model.path)
+    model.sources = Sources(data_paths, tuple(file.status for file in files))
+    model.escaped = escape_text(model.proto)
+    return model
+
+
+def read_structure(source: ModelSource) -> Model:
+    """The first half of `load`: external tensors still name their files, which are not read."""
+    label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
     try:
-        if path:
-            model = _read_file(path)
-        elif isinstance(source, bytes):
-            model = Model(onnx.ModelProto.FromString(source))
-        elif isinstance(source, onnx.ModelProto):
-            model = Model(source).copy()
-        else:
-            raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source)}")
+        model = _read(source)
     except OSError as error:
         raise ModelError(f"cannot read {label}: {error.strerror}") from error
     except DecodeError as error:
@@ -76,9 +104,44 @@ def load(source: ModelSource) -> Model:
         raise ModelError(f"{label} holds no graph: it is not an ONNX model, or is truncated")
     if not model.proto.opset_import:
         raise ModelError(f"{label} names no opset: it is truncated, or older than IR version 3")
-    for tensor in filter(is_detached, all_tensors(model.proto)):
-        _locate(model, tensor, path)
     return model
+
+
+def files_of(source: ModelSource | None) -> Sources:
+    """A model's file and its data, as the sources of an output that is not the model itself."""
+    if not isinstance(source, str | os.PathLike | Model):
+        return NO_SOURCES
+    model = source if isinstance(source, Model) else load(source)
+    return model.sources | Sources.of(model.path)
+
+
+def _read(source: ModelSource) -> Model:
+    if isinstance(source, str | os.PathLike):
+        return _read_file(Path(source))
+    if isinstance(source, bytes):
+        return Model(onnx.ModelProto.FromString(source))
+    if isinstance(source, onnx.ModelProto):
+        return Model(source).copy()
+    # Whoever has such a graph has imported the package, which is slow to import.
+    surgeon = sys.modules.get("onnx_graphsurgeon")
+    if surgeon and isinstance(source, surgeon.Graph):
+        return Model(_export(source))
+    kinds = "a path, bytes, a ModelProto or a GraphSurgeon graph"
+    raise InputError(f"a model is {kinds}, not {type(source)}")
+
+
+def _export(graph: gs.Graph) -> onnx.ModelProto:
+    import onnx_graphsurgeon as gs
+
+    try:
+        proto = gs.export_onnx(graph)
+    except Exception as error:  # GraphSurgeon passes on whatever onnx and NumPy raise.
+        raise ModelError(f"cannot export the GraphSurgeon graph: {error}") from error
+    if graph.ir_version is None:
+        # The default is onnx's newest version, which ONNX Runtime often cannot load yet.
+        needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+        proto.ir_version = max(needed, _FIRST_IR_WITH_FUNCTIONS)
+    return proto
 
 
 def _read_file(path: Path) -> Model:
@@ -87,14 +150,13 @@ def _read_file(path: Path) -> Model:
     if path.stat().st_size == 0:
         raise ModelError(f"{path} is empty")
     weights = Weights()
-    file = weights.open(path.resolve())
-    assert not isinstance(file, Path)
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    own = weights.open(path.resolve())
+    with own.mapped() as data:
         _refuse_pointer(path, data[:64])
         if data[4:8] == b"ORTM":
             raise ModelError(f"{path} is in ONNX Runtime's own format; use the ONNX original")
         skeleton = wire.cut_weights(data, SMALLEST_DETACHED, _own_file_reference)
-    return Model(onnx.ModelProto.FromString(skeleton), weights)
+    return Model(onnx.ModelProto.FromString(skeleton), weights, path=own.path)
 
 
 def _own_file_reference(offset: int, length: int) -> bytes:
@@ -108,30 +170,29 @@ def _refuse_pointer(path: Path, start: bytes) -> None:
         raise ModelError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
 
 
-def _locate(model: Model, tensor: onnx.TensorProto, path: Path | None) -> None:
+def _locate(model: Model, tensor: onnx.TensorProto, folders: list[Path]) -> None:
     """Hand an external tensor over to the store."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     expected = byte_size(tensor)
-    is_own = path is not None and _OWN_FILE in entries
     try:
-        if path and is_own:
-            data_path = path.resolve()
+        if model.path and _OWN_FILE in entries:
+            file = model.weights.open(model.path)
             offset, length = map(int, entries[_OWN_FILE].split())
         else:
             model.is_external = True
-            data_path = _data_path(entries.get("location", ""), path)
-            offset, available = int(entries.get("offset", 0)), data_path.stat().st_size
+            location = os.fsdecode(entries.get("location", ""))
+            file = model.weights.open(_data_path(model, location, folders))
+            offset, available = int(entries.get("offset", 0)), file.status.st_size
             length = int(entries.get("length", 0)) or expected or available - offset
             if min(offset, length) < 0 or offset + length > available:
-                with data_path.open("rb") as file:
-                    _refuse_pointer(data_path, file.read(64))
+                _refuse_pointer(file.path, file.read(0, 64))
                 raise ModelError(
-                    f"external data {data_path} is too short: it has {available} bytes, and "
+                    f"external data {file.path} is too short: it has {available} bytes, and "
                     f"tensor {tensor.name!r} ends at byte {offset + length}"
                 )
         if expected is not None and length != expected:
             raise ModelError(f"tensor {tensor.name!r} has {length} bytes, but needs {expected}")
-        model.weights.attach(tensor, model.weights.open(data_path), offset, length)
+        model.weights.attach(tensor, file, offset, length)
     except ModelError:
         raise
     except (OSError, ValueError) as error:
@@ -140,15 +201,19 @@ def _locate(model: Model, tensor: onnx.TensorProto, path: Path | None) -> None:
         model.weights.embed(tensor)
 
 
-def _data_path(location: str, model_path: Path | None) -> Path:
+def _data_folders(source: ModelSource, data_folder: Path | None) -> list[Path]:
+    if data_folder or not isinstance(source, str | os.PathLike):
+        return [(data_folder or Path()).resolve()]
     # In Hugging Face's cache the model and its data are both links into a folder of blobs.
-    folders = [model_path.parent, model_path.resolve().parent] if model_path else [Path.cwd()]
-    folders = [folder.resolve() for folder in folders]
+    return [Path(source).parent.resolve(), Path(source).resolve().parent]
+
+
+def _data_path(model: Model, location: str, folders: list[Path]) -> Path:
     candidates = [(folder / location).resolve() for folder in folders]
     path = next(filter(Path.exists, candidates), candidates[0])
     if not any(path.is_relative_to(folder) for folder in folders):
         raise ModelError(f"external data {location!r} is outside the model's folder")
     if not path.is_file():
-        hint = "" if model_path else "; pass the model's path, or load it with its data"
+        hint = "" if model.path else "; pass the model's path, or load it with its data"
         raise ModelError(f"external data {location!r} is missing from {folders[0]}{hint}")
     return path

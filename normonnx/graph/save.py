@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import filecmp
+import hashlib
 import io
 import itertools
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import onnx
 
 from normonnx.errors import ModelError
-from normonnx.files import PathLike, atomic_output, staged
+from normonnx.files import PathLike, Sources, atomic_output, is_same_file, temporary_file, writing
 from normonnx.graph import wire
 from normonnx.graph.load import Model, load
+from normonnx.graph.text import restore_text
 from normonnx.graph.weights import (
     SMALLEST_DETACHED,
     all_tensors,
@@ -33,28 +37,93 @@ LARGEST_EMBEDDED = 2**31 - 2**24
 # Aligned data can be mapped into memory by the runtime.
 _ALIGNMENT = 4096
 _MOST_SIZES = 2**16
+_DIGEST_DIGITS = 16
+_LONGEST_STEM = 48  # In characters, of up to 4 bytes each. A file's name has 255.
+_MOST_NAMED = 3
 
 
-def save(model: Model, path: PathLike) -> None:
-    """Write the model in the style that it came in, or with external data past 2 GB."""
-    if model.is_external or _is_too_large(model):
-        _save_external(model.copy(), Path(path))
-    else:
-        with atomic_output(path) as file:
-            _write_embedded(model.copy(), file)
+@dataclass(frozen=True)
+class Saved:
+    """What a save did."""
+
+    path: Path
+    #: The external data of the model.
+    data_files: tuple[Path, ...]
+    #: The data of the model that was replaced, if the new one does not use it. It is still there.
+    unneeded_files: tuple[Path, ...]
+
+    def notes(self) -> list[str]:
+        """What a user should be told, a line each."""
+        notes = [f"Its weights are in {path}" for path in self.data_files]
+        if self.unneeded_files:
+            names = ", ".join(map(str, self.unneeded_files[:_MOST_NAMED]))
+            if len(self.unneeded_files) > _MOST_NAMED:
+                names += f" and {len(self.unneeded_files) - _MOST_NAMED} more"
+            notes.append(f"{self.path} no longer needs {names} (kept, as other models may)")
+        return notes
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "data_files": list(map(str, self.data_files)),
+            "unneeded_files": list(map(str, self.unneeded_files)),
+        }
+
+
+def save(model: Model, path: PathLike) -> Saved:
+    """Write the model in the style that it came in, or with external data past 2 GB.
+
+    The one file that is replaced is `path`, and none is deleted.
+    """
+    model, path = model.copy(), Path(path)
+    restore_text(model.proto, model.escaped)
+    replaced = _data_of(path)
+    # The new files take over from the old model and its data, so they are as private as those.
+    sources = model.sources | Sources(permissions=Sources.of(path).permissions)
+    sources |= Sources(permissions=replaced.permissions)
+    data_files: tuple[Path, ...] = ()
+    with atomic_output(path, sources) as file:
+        for each in model.weights.files.values():
+            if is_same_file(each.path, path):
+                each.outlive_replacement()
+        if model.is_external or _is_too_large(model):
+            data_files = _save_data(model, path, sources)
+            file.write(model.proto.SerializeToString())
+        else:
+            _write_embedded(model, file)
+        is_in_place = model.path is not None and model.path == path.resolve()
+    needed = data_files if is_in_place else data_files + model.sources.protected
+    in_use = {each.resolve() for each in needed}
+    return Saved(path, data_files, tuple(old for old in replaced.protected if old not in in_use))
 
 
 @contextmanager
 def runnable(model: Model) -> Iterator[bytes | str]:
     """What a runtime can load: the model's bytes or, for a large one, a temporary file's path."""
-    if not _is_too_large(model):
-        buffer = io.BytesIO()
-        _write_embedded(model.copy(), buffer)
-        yield buffer.getvalue()
+    if _is_too_large(model):
+        with on_disk(model) as path:
+            yield path
         return
+    buffer = io.BytesIO()
+    _write_embedded(model.copy(), buffer)
+    yield buffer.getvalue()
+
+
+@contextmanager
+def on_disk(model: Model) -> Iterator[str]:
+    """The model as a temporary file for a runtime to load. Its names stay escaped."""
+    model = model.copy()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        save(model, path := os.path.join(folder, "model.onnx"))
-        yield path
+        path = Path(folder, "model.onnx")
+        with writing(path), path.open("wb") as file:
+            if model.is_external or _is_too_large(model):
+                tensors = _external_tensors(model)
+                with path.with_name("weights").open("wb") as data:
+                    places = _write_data(model, tensors, data)
+                _point_to_data(tensors, places, "weights")
+                file.write(model.proto.SerializeToString())
+            else:
+                _write_embedded(model, file)
+        yield str(path)
 
 
 def _is_too_large(model: Model) -> bool:
@@ -103,38 +172,60 @@ def _initializer_head(model: Model, tensor: onnx.TensorProto) -> tuple[bytes, in
     return wire.header(wire.INITIALIZER, len(head) + size) + head, size
 
 
-def _save_external(model: Model, path: Path) -> None:
-    """Two files cannot be replaced at once, so the data takes a name that nothing relies on."""
+def _save_data(model: Model, path: Path, sources: Sources) -> tuple[Path, ...]:
+    """Write the weights to a file named after its content, and point the model's tensors there.
+
+    So a name never stands for other bytes, whatever is deleted or saved at the same time, and
+    the model can be replaced in one step.
+    """
+    tensors = _external_tensors(model)
+    if not tensors:
+        return ()
+    # A runtime looks beside the path that it was given, which may be a link or its target.
+    folders = [path.parent]
+    if not is_same_file(path.parent, path.resolve().parent):
+        folders.append(path.resolve().parent)
+    with temporary_file(path.parent, sources) as file:
+        places = _write_data(model, tensors, file)
+        file.close()
+        content = Path(file.name)
+        name = _data_name(path, folders, content)
+        for folder in folders[1:]:
+            with temporary_file(folder, sources) as copy, content.open("rb") as original:
+                shutil.copyfileobj(original, copy)
+                copy.close()
+                _publish(Path(copy.name), folder / name)
+        _publish(content, path.with_name(name))
+    _point_to_data(tensors, places, name)
+    return tuple(folder / name for folder in folders)
+
+
+def _external_tensors(model: Model) -> list[onnx.TensorProto]:
+    """The tensors that go to the data file. The others are embedded, in place."""
+    tensors = []
     for tensor in all_tensors(model.proto):
-        if is_detached(tensor) and _may_be_sizes(tensor):
-            model.weights.embed(tensor)
-    tensors = [
-        tensor
-        for tensor in all_tensors(model.proto)
-        if is_detached(tensor) or len(tensor.raw_data) >= SMALLEST_DETACHED
-        if not _may_be_sizes(tensor)
-    ]
-    outdated = _own_data_files(path) - set(model.weights.paths)
-    with staged(path) as temporary:
-        places = []
-        with temporary.open("xb") as file:
-            for tensor in track(tensors, "Writing"):
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                offset = file.tell()
-                detached = is_detached(tensor)
-                file.writelines(model.weights.chunks(tensor) if detached else [tensor.raw_data])
-                places.append((offset, file.tell() - offset))
-        data_path = _data_name(path, temporary)
-        for tensor, (offset, length) in zip(tensors, places, strict=True):
-            point_to(tensor, location=data_path.name, offset=offset, length=length)
-        with atomic_output(path) as output:
-            output.write(model.proto.SerializeToString())
-            output.flush()
-            if tensors and not data_path.exists():
-                temporary.replace(data_path)
-    for old in outdated - {data_path.resolve()}:
-        with suppress(OSError):
-            old.unlink()
+        if _may_be_sizes(tensor):
+            if is_detached(tensor):
+                model.weights.embed(tensor)
+        elif is_detached(tensor) or len(tensor.raw_data) >= SMALLEST_DETACHED:
+            tensors.append(tensor)
+    return tensors
+
+
+def _write_data(model: Model, tensors: list[onnx.TensorProto], file: BinaryIO) -> list[range]:
+    """Returns where each tensor lies in the file."""
+    places = []
+    for tensor in track(tensors, "Writing"):
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        offset = file.tell()
+        file.writelines(model.weights.chunks(tensor) if is_detached(tensor) else [tensor.raw_data])
+        places.append(range(offset, file.tell()))
+    return places
+
+
+def _point_to_data(tensors: list[onnx.TensorProto], places: list[range], name: str) -> None:
+    for tensor, place in zip(tensors, places, strict=True):
+        point_to(tensor, location=name, offset=place.start, length=len(place))
 
 
 def _may_be_sizes(tensor: onnx.TensorProto) -> bool:
@@ -143,23 +234,35 @@ def _may_be_sizes(tensor: onnx.TensorProto) -> bool:
     return is_short_list and tensor.data_type == onnx.TensorProto.INT64
 
 
-def _data_name(path: Path, content: Path) -> Path:
-    """MODEL.data, or else MODEL.1.data and so on: the first that is free or holds the same."""
-    names = (path.with_name(f"{path.name}{f'.{n}' if n else ''}.data") for n in itertools.count())
-    return next(
-        name
-        for name in names
-        if not os.path.lexists(name) or (name.is_file() and filecmp.cmp(name, content, False))
-    )
+def _data_name(path: Path, folders: list[Path], content: Path) -> str:
+    """MODEL.DIGEST.data. A number is added if someone has put other bytes under that name."""
+    with content.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_DIGITS]
+    # The name goes into the model, as UTF-8.
+    stem = re.sub("[\ud800-\udfff]", "_", path.name[:_LONGEST_STEM])
+    name, numbers = f"{stem}.{digest}.data", itertools.count(1)
+    while any(_holds_other_bytes(folder / name, content) for folder in folders):
+        name = f"{stem}.{digest}.{next(numbers)}.data"
+    return name
 
 
-def _own_data_files(path: Path) -> set[Path]:
-    """The data files that the model now at `path` uses and that are named after it."""
-    if path.is_symlink() or not os.path.isfile(path):
-        return set()
-    try:
-        used = load(path).weights.paths
-    except ModelError:
-        return set()
-    pattern = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
-    return {each for each in used if pattern.fullmatch(each.name)}
+def _holds_other_bytes(path: Path, content: Path) -> bool:
+    if not os.path.lexists(path):
+        return False
+    # Runtimes refuse data behind a link.
+    return path.is_symlink() or not filecmp.cmp(path, content, shallow=False)
+
+
+def _publish(temporary: Path, path: Path) -> None:
+    """A file that is there already has the same bytes, and a session may have it mapped."""
+    if not path.exists():
+        with suppress(FileExistsError):  # Windows, when another save was quicker.
+            temporary.rename(path)
+
+
+def _data_of(path: Path) -> Sources:
+    """The data files of the model that is now at `path`, if it is one."""
+    if os.path.isfile(path):
+        with suppress(ModelError):
+            return load(path).sources
+    return Sources()

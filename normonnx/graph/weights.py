@@ -3,93 +3,100 @@
 from __future__ import annotations
 
 import math
-import tempfile
-import weakref
+import os
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from normonnx.errors import ModelError, OutputError
+from normonnx.errors import ModelError
+from normonnx.graph.storage import InputFile, ScratchFile
 
 #: Tensors of fewer bytes stay in the model's protobuf.
 SMALLEST_DETACHED = 1024
-_CHUNK = 4 << 20
-_HELD_IN_MEMORY = 16 << 20
-_MOST_OPEN_FILES = 100
+_CHUNK = 1 << 20
+#: Bytes of small files, and again of new weights. A small file can be written again before the
+#: file system's clock ticks, and no one could tell.
+HELD_IN_MEMORY = 16 << 20
+# Windows can neither replace nor delete a file that is open.
+MOST_OPEN_FILES = 100 if os.name == "posix" else 0
 
 
 @dataclass(frozen=True)
 class _Span:
-    source: IO[bytes] | Path
+    source: InputFile | ScratchFile | bytes
     offset: int
     length: int
 
 
 class Weights:
-    """The data of detached tensors. Such a tensor is marked external, with a number as its place.
-
-    Files are held open, so a model survives its own file being replaced.
-    """
+    """The data of detached tensors, which are marked external, with a number as the location."""
 
     def __init__(self) -> None:
-        self.paths: dict[Path, IO[bytes] | Path] = {}
+        self.files: dict[Path, InputFile] = {}
         self._spans: list[_Span] = []
-        self._files = ExitStack()
-        self._spill = self._files.enter_context(tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY))  # noqa: SIM115
-        weakref.finalize(self, self._files.close)
+        self._scratch = ScratchFile()
+        self._opened_bytes = self._stored_bytes = 0
 
-    def open(self, path: Path) -> IO[bytes] | Path:
-        if path not in self.paths:
-            has_room = len(self.paths) < _MOST_OPEN_FILES
-            self.paths[path] = self._files.enter_context(path.open("rb")) if has_room else path
-        return self.paths[path]
+    def open(self, path: Path) -> InputFile:
+        if path not in self.files:
+            self._opened_bytes += path.stat().st_size
+            in_memory = self._opened_bytes <= HELD_IN_MEMORY
+            self.files[path] = InputFile(path, in_memory, len(self.files) < MOST_OPEN_FILES)
+        return self.files[path]
 
-    def attach(self, tensor: TensorProto, source: IO[bytes] | Path, offset: int, size: int) -> None:
+    def attach(
+        self, tensor: TensorProto, source: InputFile | ScratchFile | bytes, offset: int, size: int
+    ) -> None:
         point_to(tensor, location=len(self._spans))
         self._spans.append(_Span(source, offset, size))
 
     def store(self, name: str, array: np.ndarray) -> TensorProto:
-        if array.nbytes < SMALLEST_DETACHED:
-            return numpy_helper.from_array(array, name)
         data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        if array.nbytes < SMALLEST_DETACHED or _bits(data_type) != 8 * array.itemsize:
+            return numpy_helper.from_array(array, name)
         tensor = TensorProto(name=name, dims=array.shape, data_type=data_type)
-        try:
-            self.attach(tensor, self._spill, self._spill.seek(0, 2), array.nbytes)
-            self._spill.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-            self._spill.flush()
-        except OSError as error:
-            folder = tempfile.gettempdir()
-            raise OutputError(f"cannot write new weights to {folder}: {error.strerror}") from error
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        self._stored_bytes += array.nbytes
+        if self._stored_bytes <= HELD_IN_MEMORY:
+            self.attach(tensor, bytes(data), 0, array.nbytes)
+        else:
+            self.attach(tensor, self._scratch, self._scratch.append(data), array.nbytes)
         return tensor
 
     def size(self, tensor: TensorProto) -> int:
         return self._span(tensor).length
 
     def read(self, tensor: TensorProto) -> np.ndarray:
+        if is_detached(tensor) and _bits(tensor.data_type) not in (8, 16, 32, 64, 128):
+            tensor = TensorProto.FromString(tensor.SerializeToString())
+            self.embed(tensor)  # onnx unpacks it.
+        data = self._bytes(tensor) if is_detached(tensor) else None
         try:
-            if not is_detached(tensor):
+            if data is None:
                 return numpy_helper.to_array(tensor)
-            data = np.empty(self.size(tensor), np.uint8)
-            with self._reading(tensor) as file:
-                _check_length(tensor, file.readinto(data.data), len(data))
             dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
             return data.view(dtype).reshape(tuple(tensor.dims))
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(f"the data of tensor {tensor.name!r} is damaged: {error}") from error
 
     def chunks(self, tensor: TensorProto) -> Iterator[bytes]:
-        size = self.size(tensor)
-        with self._reading(tensor) as file:
-            for done in range(0, size, _CHUNK):
-                chunk = file.read(min(_CHUNK, size - done))
-                _check_length(tensor, len(chunk), min(_CHUNK, size - done))
-                yield chunk
+        span = self._span(tensor)
+        if isinstance(span.source, bytes):
+            yield span.source
+            return
+        for done in range(0, span.length, _CHUNK):
+            size = min(_CHUNK, span.length - done)
+            chunk = span.source.read(span.offset + done, size)
+            if len(chunk) != size:
+                raise ModelError(f"the file that holds {tensor.name!r} was cut short while in use")
+            yield chunk
 
     def embed(self, tensor: TensorProto) -> None:
         tensor.raw_data = b"".join(self.chunks(tensor))
@@ -98,15 +105,12 @@ class Weights:
     def _span(self, tensor: TensorProto) -> _Span:
         return self._spans[int(tensor.external_data[0].value)]
 
-    @contextmanager
-    def _reading(self, tensor: TensorProto) -> Iterator[Any]:
-        span = self._span(tensor)
-        with ExitStack() as stack:
-            file = span.source
-            if isinstance(file, Path):
-                file = stack.enter_context(file.open("rb"))
-            file.seek(span.offset)
-            yield file
+    def _bytes(self, tensor: TensorProto) -> np.ndarray:
+        data, done = np.empty(self.size(tensor), np.uint8), 0
+        for chunk in self.chunks(tensor):
+            data.data[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        return data
 
 
 def is_detached(tensor: TensorProto) -> bool:
@@ -127,12 +131,19 @@ def mark_embedded(tensor: TensorProto) -> None:
 
 
 def byte_size(tensor: TensorProto) -> int | None:
-    """What the shape and type call for. None for packed or unknown types."""
-    name = TensorProto.DataType.DESCRIPTOR.values_by_number.get(tensor.data_type)
-    whole_bytes = tensor.data_type <= TensorProto.BFLOAT16 or (name and "FLOAT8" in name.name)
-    if not whole_bytes or tensor.data_type <= 0 or tensor.data_type == TensorProto.STRING:
+    """What the shape and type call for. None for strings and unknown types."""
+    bits = _bits(tensor.data_type)
+    return None if bits is None else (math.prod(tensor.dims) * bits + 7) // 8
+
+
+@cache
+def _bits(data_type: int) -> int | None:
+    """The size of one element in a file, where types such as INT4 are packed."""
+    if data_type not in helper.get_all_tensor_dtypes() or data_type == TensorProto.STRING:
         return None
-    return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    if packed := re.fullmatch(r"\D+([1-7])(E\d.*)?", TensorProto.DataType.Name(data_type)):
+        return int(packed[1])
+    return 8 * helper.tensor_dtype_to_np_dtype(data_type).itemsize
 
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
@@ -163,8 +174,3 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
         elif attribute.type == onnx.AttributeProto.GRAPHS:
             graphs += attribute.graphs
     return graphs
-
-
-def _check_length(tensor: TensorProto, found: int, expected: int) -> None:
-    if found != expected:
-        raise ModelError(f"the file that holds {tensor.name!r} was cut short while in use")

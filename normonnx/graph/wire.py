@@ -27,7 +27,7 @@ def header(number: int, length: int) -> bytes:
     return bytes(encoded)
 
 
-def cut_weights(data: mmap, smallest: int, stand_in: Callable[[int, int], bytes]) -> bytes:
+def cut_weights(data: bytes | mmap, smallest: int, stand_in: Callable[[int, int], bytes]) -> bytes:
     """A model's bytes, with `stand_in(offset, length)` for each large initializer's raw data."""
 
     def rewrite(start: int, end: int, path: tuple[int, ...]) -> bytes:
@@ -48,7 +48,9 @@ def cut_weights(data: mmap, smallest: int, stand_in: Callable[[int, int], bytes]
     return rewrite(0, len(data), (GRAPH, INITIALIZER, RAW_DATA))
 
 
-def _delimited_fields(data: mmap, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _delimited_fields(
+    data: bytes | mmap, position: int, end: int
+) -> Iterator[tuple[int, int, int, int]]:
     while position < end:
         start = position
         tag, body = _varint(data, position, end)
@@ -67,7 +69,7 @@ def _delimited_fields(data: mmap, position: int, end: int) -> Iterator[tuple[int
             yield tag >> 3, start, body, position
 
 
-def _varint(data: mmap, start: int, end: int) -> tuple[int, int]:
+def _varint(data: bytes | mmap, start: int, end: int) -> tuple[int, int]:
     value = 0
     for position in range(start, min(start + 10, end)):
         value |= (data[position] & 0x7F) << 7 * (position - start)

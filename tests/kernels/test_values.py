@@ -163,7 +163,7 @@ def test_both_ends_of_the_documented_range(run, case, size):
     call = case.call()
     signs = np.random.default_rng(0).choice([-size, size], case.shape)
     call = call.with_inputs(
-        X=signs, **{name: 0 * signs for name in call.inputs.keys() & {"residual"}}
+        X=signs, **dict.fromkeys(call.inputs.keys() & {"residual"}, 0 * signs)
     )
     call = call.with_attributes(epsilon=0.0) if "epsilon" in call.attributes else call
     assert_matches(call, run(call), 1e-5)
