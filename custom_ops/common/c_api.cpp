@@ -34,7 +34,12 @@ Description describe_call(const NormonnxCall& call) {
       throw std::invalid_argument("a dimension is negative");
     }
   }
-  const Attributes attributes{call.epsilon, call.alpha, call.num_groups, call.correction,
+  const Attributes attributes{call.epsilon,
+                              call.floor,
+                              call.offset,
+                              call.alpha,
+                              call.num_groups,
+                              call.correction,
                               std::vector<int64_t>(call.axes, call.axes + call.axis_count)};
   check_attributes(op, attributes);
   return Description(op, dtype, attributes, call.inputs);

@@ -5,7 +5,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef _WIN32
+#define NORMONNX_EXPORT __declspec(dllexport)
+#else
 #define NORMONNX_EXPORT __attribute__((visibility("default")))
+#endif
 
 #ifdef __cplusplus
 extern "C" {
@@ -40,6 +44,10 @@ typedef struct {
   // May be null. Calls task(data, i) for each i below count, and returns when all are done.
   void (*parallel_for)(void* pool, void (*task)(void*, size_t), void* data, size_t count);
   void* pool;
+
+  // Two more attributes.
+  float floor;
+  float offset;
 } NormonnxCall;
 
 // Both return null, or an error message that lasts until this thread's next call.

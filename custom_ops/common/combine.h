@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "common/moments.h"
 #include "common/problem.h"
@@ -22,21 +23,33 @@ NORMONNX_INLINE Real variance(const Problem& p, const Moments<Real>& moments) {
   return moments.m2 / (moments.count - Real(p.correction));
 }
 
+// NaN passes through.
+template <class Real>
+NORMONNX_INLINE Real at_least(Real value, Real floor) {
+  if constexpr (std::is_floating_point_v<Real>) {
+    return value < floor ? floor : value;
+  } else {
+    return select(value < floor, floor, value);
+  }
+}
+
 template <class Real>
 NORMONNX_INLINE Real inverse_deviation(const Problem& p, Real var) {
   using std::sqrt;  // Found by argument where Real is a SIMD type.
-  return Real(1) / sqrt(var + Real(p.epsilon));
+  return Real(1) / (at_least<Real>(sqrt(var + Real(p.epsilon)), p.floor) + Real(p.offset));
 }
 
-// What multiplies x - mean before the scale: the whole combine step of Layer, Rms and Weight.
+// What multiplies x - mean before the scale: the whole combine step of Layer, Rms, L2 and Weight.
 template <class Real>
 NORMONNX_INLINE Real normalizer(const Problem& p, const Moments<Real>& moments) {
-  return inverse_deviation(p, p.norm == Norm::Weight ? moments.m2 : variance(p, moments));
+  return inverse_deviation(p, p.divides_by_length() ? moments.m2 : variance(p, moments));
 }
 
 // Merged over a sample's planes, these terms give the `layer` argument of channel_affine.
 template <class Real>
-NORMONNX_INLINE Moments<Real> switchable_layer_term(const Problem& p, const Moments<Real>& plane) {
+NORMONNX_INLINE Moments<Real> layer_term(const Problem& p, const Moments<Real>& plane) {
+  using std::sqrt;
+  if (p.norm == Norm::GlobalResponse) return {Real(1), sqrt(plane.m2), Real(0)};
   return {Real(1), plane.mean, variance(p, plane)};
 }
 
@@ -74,12 +87,17 @@ NORMONNX_INLINE Affine<Real> with_parameters(const Affine<Real>& unit, Real scal
   return {unit.centre, unit.scale * scale, unit.shift * scale + bias};
 }
 
-// The map of channel c of sample n, for Planes and for Group over Columns. `own` holds the moments
-// over whatever `Norm` says that this norm reduces. Only Switchable reads `layer`.
+// The map of channel c of sample n, for Planes and for Columns as (N, S, C). `own` holds the
+// moments over whatever `Norm` says that this norm reduces. `layer` is read where the norm has a
+// layer term.
 template <class Real>
 NORMONNX_INLINE Affine<Real> channel_affine(const Problem& p, int64_t n, int64_t c,
                                             const Moments<Real>& own,
                                             const Moments<Real>& layer = {}) {
+  if (p.norm == Norm::GlobalResponse) {
+    const Real response = layer_term(p, own).mean / (layer.mean + Real(p.epsilon));
+    return {Real(0), p.scale.at(n, c) * response + 1, Real(p.bias.at(n, c))};
+  }
   return with_parameters<Real>(unit_affine(p, c, own, layer), p.scale.data ? p.scale.at(n, c) : 1,
                                p.bias.data ? p.bias.at(n, c) : 0);
 }

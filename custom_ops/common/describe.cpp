@@ -157,7 +157,11 @@ void describe_weight(Problem& p, AxisSet reduced, const Tensor& x, const Tensor&
 
 void describe_channels(Problem& p, const Op& op, int64_t num_groups, const Tensor* inputs) {
   const Tensor& x = inputs[0];
-  if (x.rank < 2) refuse("X has shape " + shape_text(x) + ", but must have rank 2 or more");
+  const size_t least_rank = op.norm == Norm::GlobalResponse ? 3 : 2;
+  if (x.rank < least_rank) {
+    refuse("X has shape " + shape_text(x) + ", but must have rank " + std::to_string(least_rank) +
+           " or more");
+  }
   const size_t channel_axis = op.has(kChannelsLast) ? x.rank - 1 : 1;
   const int64_t samples = x.shape[0], channels = x.shape[channel_axis];
   const int64_t positions = extent(x, ~(only(0) | only(channel_axis)));
@@ -211,9 +215,12 @@ void describe_channels(Problem& p, const Op& op, int64_t num_groups, const Tenso
 }  // namespace
 
 void check_attributes(const Op& op, const Attributes& attributes) {
-  if (op.has(kEpsilon) && !(std::isfinite(attributes.epsilon) && attributes.epsilon >= 0)) {
-    refuse("epsilon must be finite and not negative");
-  }
+  const auto check_size = [](const std::string& name, float value) {
+    if (!(std::isfinite(value) && value >= 0)) refuse(name + " must be finite and not negative");
+  };
+  if (op.has(kEpsilon)) check_size("epsilon", attributes.epsilon);
+  if (op.has(kGuards)) check_size("floor", attributes.floor);
+  if (op.has(kGuards)) check_size("offset", attributes.offset);
   if (op.has(kCorrection) && attributes.correction != 0 && attributes.correction != 1) {
     refuse("correction must be 0 or 1");
   }
@@ -237,6 +244,8 @@ Description::Description(const Op& op, DType dtype, const Attributes& attributes
   p.dtype = dtype;
   p.activation = op.activation;
   p.epsilon = op.has(kEpsilon) ? attributes.epsilon : 0;
+  p.floor = op.has(kGuards) ? attributes.floor : 0;
+  p.offset = op.has(kGuards) ? attributes.offset : 0;
   p.correction = op.has(kCorrection) ? static_cast<int>(attributes.correction) : 0;
   p.alpha = attributes.alpha;
   p.x = x.data;

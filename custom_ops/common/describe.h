@@ -16,6 +16,8 @@ using Tensor = NormonnxTensor;
 // An op reads only the attributes that it has.
 struct Attributes {
   float epsilon = 0;
+  float floor = 0;
+  float offset = 0;
   float alpha = 0;
   int64_t num_groups = 1;
   int64_t correction = 0;

@@ -1,5 +1,6 @@
 #include "common/ops.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -31,16 +32,29 @@ std::vector<Op> plain_ops() {
       {"AddLayerNorm", Norm::Layer, kEpsilon | kAxes | kResidual, {x, residual, scale, bias}},
       {"AddRMSNorm", Norm::Rms, kEpsilon | kAxes | kResidual, {x, residual, scale}},
       {"WeightNorm", Norm::Weight, kAxes, {x, scale}},
+      {"L2Norm", Norm::L2, kEpsilon | kGuards | kAxes, {x, scale}},
+      {"GlobalResponseNorm", Norm::GlobalResponse, kEpsilon, {x, scale, bias}},
+      {"ChannelsLastGlobalResponseNorm",
+       Norm::GlobalResponse,
+       kEpsilon | kChannelsLast,
+       {x, scale, bias}},
   };
+}
+
+bool has_guarded_form(const Op& op) {
+  const auto names = {"LayerNorm",     "RMSNorm", "AdaIN", "GroupNorm", "ChannelsLastGroupNorm",
+                      "BatchStatsNorm"};
+  return std::count(names.begin(), names.end(), op.name);
 }
 
 bool takes(const Op& op, Activation activation) {
   if (activation == Activation::None) return true;
+  if (op.norm == Norm::GlobalResponse) return false;
   if (activation == Activation::Snake) return !op.has(kAxes) && !op.has(kChannelsLast);
   return !op.has(kResidual) && op.norm != Norm::Weight;
 }
 
-std::vector<Op> ops_with_activations() {
+std::vector<Op> ops_in_every_form() {
   constexpr std::pair<Activation, const char*> suffixes[] = {
       {Activation::None, ""},
       {Activation::Relu, "Relu"},
@@ -61,6 +75,9 @@ std::vector<Op> ops_with_activations() {
         op.inputs.insert(op.inputs.end(), {Input::Frequency, Input::Amplitude});
       }
     }
+    if (has_guarded_form(plain)) {
+      ops.push_back({"Guarded" + plain.name, plain.norm, plain.traits | kGuards, plain.inputs});
+    }
   }
   return ops;
 }
@@ -68,7 +85,7 @@ std::vector<Op> ops_with_activations() {
 }  // namespace
 
 const std::vector<Op>& all_ops() {
-  static const std::vector<Op> ops = ops_with_activations();
+  static const std::vector<Op> ops = ops_in_every_form();
   return ops;
 }
 

@@ -35,6 +35,7 @@ enum Trait : unsigned {
   kPerSample = 1 << 4,  // Scale and bias may be (1, C) or (N, C).
   kChannelsLast = 1 << 5,
   kResidual = 1 << 6,
+  kGuards = 1 << 7,  // The attributes floor and offset.
 };
 
 struct Op {

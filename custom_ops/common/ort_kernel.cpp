@@ -19,6 +19,8 @@ Attributes read_attributes(const Api& api, const Op& op, const OrtKernelInfo* in
   const auto get_ints = api.KernelInfoGetAttributeArray_int64;
   Attributes attributes;
   if (op.has(kEpsilon)) read("epsilon", "float", get_float, &attributes.epsilon);
+  if (op.has(kGuards)) read("floor", "float", get_float, &attributes.floor);
+  if (op.has(kGuards)) read("offset", "float", get_float, &attributes.offset);
   if (op.has(kCorrection)) read("correction", "int", get_int, &attributes.correction);
   if (op.has(kNumGroups)) read("num_groups", "int", get_int, &attributes.num_groups);
   if (op.activation == Activation::LeakyRelu) read("alpha", "float", get_float, &attributes.alpha);

@@ -26,19 +26,21 @@ enum class Loop {
 };
 
 enum class Norm {
-  Batch,          // Planes. Takes no statistics.
-  MeanOnly,       // Planes. Takes no statistics.
-  BatchStats,     // Planes. Over N and S.
-  Group,          // Planes, or Columns as (N, S, C). Also instance norm and AdaIN.
-  BatchInstance,  // Planes. Over S.
-  Switchable,     // Planes. Over S, and then over C.
-  Layer,          // Rows or Columns. Over `middle`.
-  Rms,            // Rows or Columns. Over `middle`, uncentred.
-  Weight,         // Rows, or Planes over N and S. Uncentred.
+  Batch,           // Planes. Takes no statistics.
+  MeanOnly,        // Planes. Takes no statistics.
+  BatchStats,      // Planes. Over N and S.
+  Group,           // Planes, or Columns as (N, S, C). Also instance norm and AdaIN.
+  BatchInstance,   // Planes. Over S.
+  Switchable,      // Planes. Over S, and then over C.
+  Layer,           // Rows or Columns. Over `middle`.
+  Rms,             // Rows or Columns. Over `middle`, uncentred.
+  L2,              // As Rms, with the sum of the squares in place of their mean.
+  Weight,          // Rows, or Planes over N and S. Uncentred.
+  GlobalResponse,  // Planes, or Columns as (N, S, C). Over S, uncentred, and then over C.
 };
 
 // A scale or bias that may vary along one run of outer axes, and along the channels (Planes and
-// Group) or `middle` (Layer and Rms).
+// Group) or `middle` (Layer, Rms and L2).
 struct Parameter {
   const float* data = nullptr;  // Null where the op has no such input.
   int64_t repeat = 1;           // Neighbouring outer indices that share one slice.
@@ -67,7 +69,10 @@ struct Problem {
   int64_t inner = 1;
   int64_t group_size = 1;  // Channels that share statistics; 1 for every norm but Group.
 
+  // The divisor is max(sqrt(variance + epsilon), floor) + offset.
   float epsilon = 0;
+  float floor = 0;
+  float offset = 0;
   float alpha = 0;
   int correction = 0;
 
@@ -92,7 +97,19 @@ struct Problem {
 
   NORMONNX_INLINE int64_t size() const { return outer * middle * inner; }
   NORMONNX_INLINE int64_t element_bytes() const { return dtype == DType::Float32 ? 4 : 2; }
-  NORMONNX_INLINE bool is_centred() const { return norm != Norm::Rms && norm != Norm::Weight; }
+  NORMONNX_INLINE bool is_over_middle() const {
+    return norm == Norm::Layer || norm == Norm::Rms || norm == Norm::L2;
+  }
+  NORMONNX_INLINE bool divides_by_length() const {
+    return norm == Norm::L2 || norm == Norm::Weight;
+  }
+  NORMONNX_INLINE bool is_centred() const {
+    return norm != Norm::Rms && norm != Norm::GlobalResponse && !divides_by_length();
+  }
+  // Whether a channel's map depends on the statistics of all of its sample's channels.
+  NORMONNX_INLINE bool has_layer_term() const {
+    return norm == Norm::Switchable || norm == Norm::GlobalResponse;
+  }
 };
 
 }  // namespace normonnx

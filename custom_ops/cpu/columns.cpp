@@ -12,8 +12,6 @@ constexpr int64_t kMinStripWidth = 256;
 constexpr int64_t kLongRow = 4096;
 constexpr int64_t kMaxBands = 16;
 
-bool is_layer(const Problem& p) { return p.norm == Norm::Layer || p.norm == Norm::Rms; }
-
 // Fills one entry of `totals` per column, however many rows there are.
 void measure_strip(const Job& job, const Block& strip, Moments<double>* totals) {
   Tile tile;
@@ -43,7 +41,7 @@ void normalize_strip(const Job& job, int64_t outer, int64_t column, int64_t widt
   job.loops.write_columns(p, strip, tile, slice_of(p.scale, outer), slice_of(p.bias, outer));
 }
 
-// Layer and Rms: each column stands alone.
+// Layer, Rms and L2: each column stands alone.
 void run_strips(const Job& job) {
   const Problem& p = job.p;
   const int64_t fitting = p.inner >= kLongRow ? Tile::kCapacity : kStripSize / p.middle;
@@ -127,12 +125,14 @@ class ChannelsLast {
       for (int64_t c = 0; c < p_.inner; ++c)
         moments[c] = merge(moments[c], moments[band * p_.inner + c]);
     }
+    const Moments<double> layer =
+        p_.has_layer_term() ? merge_layer_terms(p_, moments, p_.inner) : Moments<double>{};
     for_ranges(0, p_.inner, p_.group_size, [&](int64_t first, int64_t count) {
       Moments<double> group{};
       for (int64_t c = first; takes_statistics() && c < first + count; ++c)
         group = merge(group, moments[c]);
       for (int64_t c = first; c < first + count; ++c)
-        maps[c] = to_float(channel_affine(p_, n, c, group));
+        maps[c] = to_float(channel_affine(p_, n, c, group, layer));
     });
   }
 
@@ -145,11 +145,11 @@ class ChannelsLast {
 }  // namespace
 
 size_t columns_scratch_bytes(const Problem& p) {
-  return is_layer(p) ? 0 : ChannelsLast(p).scratch_bytes();
+  return p.is_over_middle() ? 0 : ChannelsLast(p).scratch_bytes();
 }
 
 void run_columns(const Job& job) {
-  is_layer(job.p) ? run_strips(job) : ChannelsLast(job.p).run(job);
+  job.p.is_over_middle() ? run_strips(job) : ChannelsLast(job.p).run(job);
 }
 
 }  // namespace normonnx::cpu

@@ -43,6 +43,22 @@ inline Affine<double> unit_map(const Problem& p, const Moments<double>& moments)
   return {moments.mean, normalizer(p, moments), 0};
 }
 
+// The terms count alike, so one pass about the first of them does without a division for each.
+inline Moments<double> merge_layer_terms(const Problem& p, const Moments<double>* planes,
+                                         int64_t channels) {
+  const double first = layer_term(p, planes[0]).mean, pivot = std::isfinite(first) ? first : 0;
+  double sum = 0, squares = 0, variances = 0;
+  for (int64_t c = 0; c < channels; ++c) {
+    const Moments<double> term = layer_term(p, planes[c]);
+    sum += term.mean - pivot;
+    squares += (term.mean - pivot) * (term.mean - pivot);
+    variances += term.m2;
+  }
+  Moments<double> layer = moments_about<double>(pivot, channels, sum, squares);
+  layer.m2 += variances;
+  return layer;
+}
+
 struct Job {
   const Problem& p;
   const Loops loops;

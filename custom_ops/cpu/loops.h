@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "common/combine.h"
-#include "cpu/stretch.h"
+#include "cpu/span_queue.h"
 
 namespace normonnx::cpu {
 
@@ -51,7 +51,7 @@ enum class Traffic { Cached, Streamed };
 
 struct Loops {
   // Normalizes whole rows, instances or groups.
-  void (*normalize_spans)(const Problem&, Stretch& spans, Traffic);
+  void (*normalize_spans)(const Problem&, SpanQueue& spans, Traffic);
 
   // One entry per run.
   void (*measure_runs)(const Problem&, const void* x, const Block&, Tile&);

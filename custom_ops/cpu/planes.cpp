@@ -4,8 +4,9 @@
 namespace normonnx::cpu {
 namespace {
 
-// Switchable norm measures this many elements before it writes them, which the last cache holds.
-constexpr int64_t kSwitchableBatchSize = 1 << 20;
+// Norms with a layer term measure this many elements before they write them, which the last cache
+// holds.
+constexpr int64_t kLayerTermBatchSize = 1 << 20;
 
 // Writes `count` whole planes from plane `first` on. Asks map_of(n, c) for each, in order.
 template <class MapOf>
@@ -86,15 +87,15 @@ void run_across_samples(const Job& job) {
   });
 }
 
-int64_t switchable_batch(const Problem& p) {
+int64_t layer_term_batch(const Problem& p) {
   // Each plane has its moments in scratch, so small planes count as larger.
   const int64_t sample = p.middle * std::max<int64_t>(p.inner, 64);
-  return std::min(p.outer, how_many(kSwitchableBatchSize, sample));
+  return std::min(p.outer, how_many(kLayerTermBatchSize, sample));
 }
 
-void run_switchable(const Job& job) {
+void run_with_layer_term(const Job& job) {
   const Problem& p = job.p;
-  const int64_t per_task = how_many(kTaskSize, p.inner), batch = switchable_batch(p);
+  const int64_t per_task = how_many(kTaskSize, p.inner), batch = layer_term_batch(p);
   auto* const layers = static_cast<Moments<double>*>(job.resources.scratch);
   auto* const planes = layers + batch;
   for_ranges(0, p.outer, batch, [&](int64_t sample, int64_t samples) {
@@ -104,11 +105,7 @@ void run_switchable(const Job& job) {
                      [&](int64_t i, const Moments<double>& plane) { planes[first + i] = plane; });
     });
     for (int64_t n = 0; n < samples; ++n) {
-      Moments<double> layer{};
-      for (int64_t c = 0; c < p.middle; ++c) {
-        layer = merge(layer, switchable_layer_term(p, planes[n * p.middle + c]));
-      }
-      layers[n] = layer;
+      layers[n] = merge_layer_terms(p, planes + n * p.middle, p.middle);
     }
     job.parallel(samples * p.middle, per_task, [&](int64_t first, int64_t count) {
       write_planes(job, base + first, count, [&](int64_t n, int64_t c) {
@@ -122,8 +119,8 @@ void run_switchable(const Job& job) {
 }  // namespace
 
 size_t planes_scratch_bytes(const Problem& p) {
-  if (p.norm != Norm::Switchable) return 0;
-  return switchable_batch(p) * (1 + p.middle) * sizeof(Moments<double>);
+  if (!p.has_layer_term()) return 0;
+  return layer_term_batch(p) * (1 + p.middle) * sizeof(Moments<double>);
 }
 
 void run_planes(const Job& job) {
@@ -135,7 +132,8 @@ void run_planes(const Job& job) {
     case Norm::Weight:
       return run_across_samples(job);
     case Norm::Switchable:
-      return run_switchable(job);
+    case Norm::GlobalResponse:
+      return run_with_layer_term(job);
     default:
       return run_spans(job);
   }

@@ -13,8 +13,8 @@ void run_whole_spans(const Job& job, int64_t count, int64_t length) {
   const int64_t wanted = shares_of(count * length / kTaskSize);
   Chunks chunks{count, batch * ceil_div(batches, wanted)};
   job.parallel(ceil_div(count, chunks.spans_per_chunk), 1, [&](int64_t chunk, int64_t) {
-    Stretch spans(chunks, chunk);
-    if (spans.extend()) job.loops.normalize_spans(job.p, spans, job.traffic);
+    SpanQueue spans(chunks, chunk);
+    job.loops.normalize_spans(job.p, spans, job.traffic);
   });
 }
 

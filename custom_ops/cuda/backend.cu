@@ -117,6 +117,8 @@ size_t scratch_bytes(const Problem& problem) {
 }
 
 void run(const Problem& problem, const Resources& resources) {
+  if (problem.norm == Norm::L2 || problem.norm == Norm::GlobalResponse)
+    throw std::invalid_argument("there is no CUDA kernel");
   if (problem.broadcast) throw std::invalid_argument("on CUDA, residual must have the shape of X");
   const Problem p = with_best_loop(problem);
   const Device& device = current_device();

@@ -29,7 +29,7 @@ class Members {
 
   NORMONNX_DEVICE Moments<float> term(int64_t index, float origin) const {
     if (is_switchable()) {
-      return switchable_layer_term(a_.problem, moments_from(origin, of_cell(index)));
+      return layer_term(a_.problem, moments_from(origin, of_cell(index)));
     }
     return moments_from(origin, partial(index / a_.plan.chunks, index % a_.plan.chunks));
   }

@@ -24,7 +24,7 @@ def cases(draw):
     axes = [[2], [1, 2]] + [[0], [0, 2] if norm == "WeightNorm" else [1]] * (
         not norm.startswith("Add")
     )
-    channels = shape[-1 if norm == "ChannelsLastGroupNorm" else 1]
+    channels = shape[-1 if "ChannelsLast" in norm else 1]
     groups = math.gcd(channels, draw(st.sampled_from([1, 2, 3, 32, 720, channels])))
     return Case(norm, shape, attributes={"axes": draw(st.sampled_from(axes)), "num_groups": groups})
 

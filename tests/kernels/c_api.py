@@ -37,6 +37,8 @@ class NativeCall(ctypes.Structure):
         ("stream", c_void_p),
         ("parallel_for", PARALLEL_FOR),
         ("pool", c_void_p),
+        ("floor", c_float),
+        ("offset", c_float),
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -38,10 +40,21 @@ SIGNATURES = {
     "AddLayerNorm": ("residual scale bias", "epsilon axes"),
     "AddRMSNorm": ("residual scale", "epsilon axes"),
     "WeightNorm": ("scale", "axes"),
+    "L2Norm": ("scale", "epsilon floor offset axes"),
+    "GlobalResponseNorm": ("scale bias", "epsilon"),
+    "ChannelsLastGlobalResponseNorm": ("scale bias", "epsilon"),
 }
+GUARDED = ["LayerNorm", "RMSNorm", "AdaIN", "GroupNorm", "ChannelsLastGroupNorm", "BatchStatsNorm"]
+for _norm in GUARDED:
+    SIGNATURES[f"Guarded{_norm}"] = (SIGNATURES[_norm][0], f"{SIGNATURES[_norm][1]} floor offset")
+if "NORMONNX_EMULATED_LIBRARY" in os.environ:  # These are not tested on CUDA.
+    SIGNATURES = {n: s for n, s in SIGNATURES.items() if not re.search("L2|Response|Guarded", n)}
 AXES_NORMS = [norm for norm, (_, attributes) in SIGNATURES.items() if "axes" in attributes]
+COLUMN_NORMS = [norm for norm in AXES_NORMS if not re.search("Add|Weight", norm)]
 CHANNEL_NORMS = [norm for norm in SIGNATURES if norm not in AXES_NORMS]
 DEFAULTS = {"epsilon": 1e-5, "correction": 0, "num_groups": 1, "axes": [-1], "alpha": 0.2}
+# About half of the deviations of the drawn data lie under this floor.
+DEFAULTS |= {"floor": 1.5, "offset": 0.1}
 ACTIVATIONS = {
     "Relu": "relu",
     "LeakyRelu": "leaky-relu",
@@ -51,11 +64,15 @@ ACTIVATIONS = {
 }
 
 
+def channel_axis(norm):
+    return -1 if "ChannelsLast" in norm else 1
+
+
 def suffixes(norm):
     """The activation suffixes that `norm` takes, the empty one first."""
-    if norm in ("AddLayerNorm", "AddRMSNorm", "WeightNorm"):
+    if re.search("Add|Weight|Guarded|Response", norm):
         return [""]
-    takes_snake = norm in CHANNEL_NORMS and norm != "ChannelsLastGroupNorm"
+    takes_snake = norm in CHANNEL_NORMS and channel_axis(norm) == 1
     return ["", *ACTIVATIONS, *(["Snake"] if takes_snake else [])]
 
 
@@ -130,7 +147,7 @@ class Case:
 
     def _parameter_shape(self, attributes):
         if self.norm in CHANNEL_NORMS:
-            return (self.shape[-1 if self.norm == "ChannelsLastGroupNorm" else 1],)
+            return (self.shape[channel_axis(self.norm)],)
         axes = {axis % len(self.shape) for axis in attributes["axes"]}
         if self.norm == "WeightNorm":
             return tuple(1 if axis in axes else n for axis, n in enumerate(self.shape))
@@ -154,7 +171,41 @@ def expected(call):
     return [y, x.astype(np.float64)][: call.output_count]
 
 
+def _guarded(norm, x, arrays, attributes):
+    """The ops with a floor and an offset, from the formulas of docs/custom-ops.md."""
+    view = x = x.astype(np.float64)
+    scale, bias = arrays["scale"], arrays.get("bias", 0)
+    if "axes" in attributes:
+        axes = tuple(attributes["axes"])
+    else:
+        scale, bias = (each.reshape(each.shape + (1,) * (x.ndim - 2)) for each in (scale, bias))
+        groups = attributes.get("num_groups", x.shape[1])
+        view = x.reshape(len(x), groups, -1)
+        axes = (0, 2) if "BatchStats" in norm else (2,)
+    if not re.search("RMS|L2", norm):
+        view = view - view.mean(axes, keepdims=True)
+    squares = np.square(view).sum(axes, keepdims=True)
+    count = np.float64(view.size // squares.size - attributes.get("correction", 0))
+    root = np.sqrt((squares if norm == "L2Norm" else squares / count) + attributes["epsilon"])
+    divisor = np.maximum(root, attributes["floor"]) + attributes["offset"]
+    return (view / divisor).reshape(x.shape) * scale + bias
+
+
+def _global_response(x, scale, bias, epsilon):
+    planes = x.astype(np.float64).reshape(*x.shape[:2], -1)
+    lengths = np.sqrt(np.square(planes).sum(2, keepdims=True))
+    response = lengths / (lengths.mean(1, keepdims=True) + epsilon)
+    return (scale[:, None] * planes * response + bias[:, None] + planes).reshape(x.shape)
+
+
 def _normalize(norm, x, arrays, attributes):
+    if x.size == 0:
+        return x.astype(np.float64)
+    if "ChannelsLast" in norm:
+        y = _normalize(norm.replace("ChannelsLast", ""), np.moveaxis(x, -1, 1), arrays, attributes)
+        return np.moveaxis(y, 1, -1)
+    if "floor" in attributes:
+        return _guarded(norm, x, arrays, attributes)
     common = arrays | {
         key: attributes[key] for key in ("epsilon", "correction") if key in attributes
     }
@@ -167,9 +218,8 @@ def _normalize(norm, x, arrays, attributes):
             return reference.instance_norm(x, **common)
         case "GroupNorm":
             return reference.group_norm(x, groups=attributes["num_groups"], **common)
-        case "ChannelsLastGroupNorm":
-            channels_first = _normalize("GroupNorm", np.moveaxis(x, -1, 1), arrays, attributes)
-            return np.moveaxis(channels_first, 1, -1)
+        case "GlobalResponseNorm":
+            return _global_response(x, **common)
         case "BatchInstanceNorm":
             return reference.batch_instance_norm(x, **common)
         case "SwitchableNorm":
@@ -198,13 +248,13 @@ def assert_matches(call, outputs, tolerance=ORDINARY_TOLERANCE):
 def _every_op():
     for norm in SIGNATURES:
         for suffix in suffixes(norm):
-            if norm == "ChannelsLastGroupNorm":
+            if "ChannelsLast" in norm:
                 yield Case(norm, (2, 5, 7, 18), suffix, {"num_groups": 3})
             else:
                 yield Case(
                     norm, (2, 6, 5, 19), suffix, {"num_groups": 3} if "Group" in norm else {}
                 )
-            if norm in ("LayerNorm", "RMSNorm"):
+            if norm in COLUMN_NORMS:
                 yield Case(norm, (2, 6, 5, 19), suffix, {"axes": [1]})
 
 
@@ -213,8 +263,10 @@ def _channel_shapes():
     shapes += [(2, 6, 4096), (2, 2, 4099), (1, 2, 70001), (1, 2, 131101)]
     for norm in CHANNEL_NORMS:
         for shape in shapes:
+            if "Response" in norm and len(shape) == 2:
+                continue
             channels = shape[1]
-            if norm == "ChannelsLastGroupNorm":
+            if "ChannelsLast" in norm:
                 shape = (shape[0], *shape[2:], channels)
             groups = {"num_groups": min(2, channels)} if "Group" in norm else {}
             yield Case(norm, shape, attributes=groups)
@@ -250,7 +302,7 @@ def _row_shapes():
 
 
 def _column_shapes():
-    for norm in ("LayerNorm", "RMSNorm"):
+    for norm in COLUMN_NORMS:
         for shape in (2, 96, 28, 28), (3, 5, 2), (1, 1, 40), (2, 1100, 70), (1, 3, 1601), (4, 9, 1):
             yield Case(norm, shape, attributes={"axes": [1]})
         yield Case(norm, (37, 21), attributes={"axes": [0]})
@@ -308,4 +360,11 @@ STATISTICS = [
     Case("RMSNorm", (2, 9001)),
     Case("RMSNorm", (2, 96, 35), attributes={"axes": [1]}),
     Case("WeightNorm", (5, 6, 9), attributes={"axes": [0, 2]}),
+    Case("GuardedLayerNorm", (20, 96)),
+    Case("GuardedGroupNorm", (1, 2, 70001)),
+    Case("L2Norm", (20, 100)),
+    Case("L2Norm", (2, 96, 35), attributes={"axes": [1]}),
+    Case("GlobalResponseNorm", (2, 20, 49)),
+    Case("ChannelsLastGlobalResponseNorm", (2, 2500, 20)),
 ]
+STATISTICS = [case for case in STATISTICS if case.norm in SIGNATURES]

@@ -108,7 +108,10 @@ class PipeRunner:
     def __call__(self, call):
         values = DEFAULTS | call.attributes
         fields = [call.op, ONNX_TYPES[call.x.dtype.name], call.output_count]
-        fields += [values[name] for name in ("epsilon", "alpha", "num_groups", "correction")]
+        fields += [
+            values[name]
+            for name in ("epsilon", "floor", "offset", "alpha", "num_groups", "correction")
+        ]
         like = call.blank_outputs()[0]
         fields += [like.nbytes, len(values["axes"]), *values["axes"], len(call.inputs)]
         for array in call.inputs.values():

@@ -32,6 +32,9 @@ def reshaped(call, **shapes):
         ("InstanceNorm", {"X": (6,)}, {}, "rank 2 or more"),
         ("InstanceNorm", {}, {"epsilon": -1.0}, "epsilon must be finite and not negative"),
         ("InstanceNorm", {}, {"epsilon": np.nan}, "epsilon must be finite and not negative"),
+        ("L2Norm", {}, {"floor": -1.0}, "floor must be finite and not negative"),
+        ("GuardedAdaIN", {}, {"offset": np.inf}, "offset must be finite and not negative"),
+        ("GlobalResponseNorm", {"X": (2, 6)}, {}, "rank 3 or more"),
         ("AdaIN", {}, {"correction": 2}, "correction must be 0 or 1"),
         ("SwitchableNorm", {"var_weights": (2,)}, {}, r"var_weights .* must be \(3\)"),
         ("LayerNorm", {}, {"axes": [4]}, "axis 4 is out of range"),
@@ -92,8 +95,11 @@ def test_nodes_with_the_wrong_inputs(norm):
 
 EXTREMES = st.sampled_from([-(2**63), -(2**31), -65, 64, 2**31, 2**32 + 1, 2**63 - 1])
 INTEGERS = st.integers(-5, 7) | EXTREMES
+SIZES = st.sampled_from([-1e-5, 0.5, 1e30, np.inf, np.nan])
 ATTRIBUTES = {
-    "epsilon": st.sampled_from([-1e-5, 0.5, 1e30, np.inf, np.nan]),
+    "epsilon": SIZES,
+    "floor": SIZES,
+    "offset": SIZES,
     "alpha": st.sampled_from([-2.0, 0.0, 3.0]),
     "correction": INTEGERS,
     "num_groups": INTEGERS,

@@ -11,10 +11,12 @@ from kernels.cases import (
     CASES,
     CHANNEL_NORMS,
     DTYPES,
+    EVERY_OP,
     HARD_TOLERANCE,
     STATISTICS,
     Case,
     assert_matches,
+    channel_axis,
     expected,
     suffixes,
 )
@@ -49,9 +51,13 @@ def test_matches_the_reference(run, case, dtype):
 @st.composite
 def random_cases(draw):
     norm = draw(st.sampled_from(CHANNEL_NORMS + AXES_NORMS))
-    shape = [*draw(st.lists(st.integers(1, 6), min_size=1, max_size=3)), draw(st.integers(1, 150))]
+    least = 2 if "Response" in norm else 1
+    shape = [
+        *draw(st.lists(st.integers(1, 6), min_size=least, max_size=3)),
+        draw(st.integers(1, 150)),
+    ]
     shape = tuple(draw(st.permutations(shape)))
-    rank, channels = len(shape), shape[-1 if norm == "ChannelsLastGroupNorm" else 1]
+    rank, channels = len(shape), shape[channel_axis(norm)]
     first = draw(st.integers(0, rank - 1))
     last = rank - 1 if norm.startswith("Add") else draw(st.integers(first, rank - 1))
     axes = list(range(first, last + 1))
@@ -119,6 +125,19 @@ def test_nan_and_infinity_spread_as_in_the_reference(run, case, value, dtype):
         assert_matches(call, run(call))
 
 
+@pytest.mark.parametrize(
+    "case", [case for case in EVERY_OP if "floor" in case.call().attributes], ids=str
+)
+@pytest.mark.parametrize("guard", ["floor", "offset"])
+@pytest.mark.parametrize("deviation", [0, 1e-14, 1e-12, 1e-6])
+def test_a_tiny_guard_in_place_of_epsilon(run, case, guard, deviation):
+    call = case.call().with_attributes(
+        **{"epsilon": 0.0, "floor": 0.0, "offset": 0.0, guard: 1e-12}
+    )
+    call = call.with_inputs(X=call.x * deviation if deviation else np.full(case.shape, 0.1))
+    assert_matches(call, run(call))
+
+
 def test_float16_statistics_do_not_overflow(run):
     call = Case("RMSNorm", (3, 5000)).call(np.float16)
     call = call.with_inputs(X=np.clip(call.x.astype(float) * 20_000, -65_000, 65_000))
@@ -162,8 +181,6 @@ def test_every_16_bit_value_is_rounded_to_nearest_even(run, dtype, scale):
 def test_both_ends_of_the_documented_range(run, case, size):
     call = case.call()
     signs = np.random.default_rng(0).choice([-size, size], case.shape)
-    call = call.with_inputs(
-        X=signs, **dict.fromkeys(call.inputs.keys() & {"residual"}, 0 * signs)
-    )
+    call = call.with_inputs(X=signs, **dict.fromkeys(call.inputs.keys() & {"residual"}, 0 * signs))
     call = call.with_attributes(epsilon=0.0) if "epsilon" in call.attributes else call
     assert_matches(call, run(call), 1e-5)

@@ -23,8 +23,8 @@ void serve(std::istream& fields) {
   NormonnxCall call{};
   std::string op;
   size_t output_count = 0, output_bytes = 0;
-  fields >> op >> call.dtype >> output_count >> call.epsilon >> call.alpha >> call.num_groups >>
-      call.correction >> output_bytes;
+  fields >> op >> call.dtype >> output_count >> call.epsilon >> call.floor >> call.offset >>
+      call.alpha >> call.num_groups >> call.correction >> output_bytes;
   const std::vector<int64_t> axes = read_list(fields);
   fields >> call.input_count;
 

@@ -42,7 +42,7 @@ void measure_columns(const Problem& p, const Block& strip, Tile& tile) {
     uint64_t inaccurate = 0;
     for (int64_t j = 0; j < block.length; j += kLanes) {
       const auto& [sum, squares] = totals[j / kLanes];
-      inaccurate |= settle<kCentred>(p, tile, j, block.count, sum, squares);
+      inaccurate |= store_statistics<kCentred>(p, tile, j, block.count, sum, squares);
     }
     if (!inaccurate || !may_retry) return;
     for (int64_t j = 0; j < block.length; j += kLanes) {

@@ -9,7 +9,7 @@ namespace {
 
 template <bool kCentred, class T, RunPass<T>* kPass>
 void use_pass(Loops& loops) {
-  loops.normalize_spans = [](const Problem& p, Stretch& spans, Traffic traffic) {
+  loops.normalize_spans = [](const Problem& p, SpanQueue& spans, Traffic traffic) {
     Pipeline<kCentred, T>(p, kPass, traffic).normalize(spans);
   };
   loops.write_piece = [](const Problem& p, int64_t span, int64_t from, int64_t length,

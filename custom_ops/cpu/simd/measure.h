@@ -17,8 +17,8 @@ constexpr float kMaxOffsetSquaredPerVariance = 2;
 
 // Fills kLanes entries from their sums. Returns one bit for each entry that is not accurate.
 template <bool kCentred>
-NORMONNX_INLINE uint64_t settle(const Problem& p, Tile& tile, int64_t at, float count, Vec sum,
-                                Vec squares) {
+NORMONNX_INLINE uint64_t store_statistics(const Problem& p, Tile& tile, int64_t at, float count,
+                                          Vec sum, Vec squares) {
   Vec offset = 0, m2 = squares;
   uint64_t inaccurate = 0;
   if constexpr (kCentred) {
@@ -167,8 +167,8 @@ struct Runs {
       const auto total = [&](Vec* parts) NORMONNX_LAMBDA {
         return sum_each(first, lanes, [&](int64_t i) NORMONNX_LAMBDA { return parts[i]; });
       };
-      inaccurate |= settle<kCentred>(p, tile, at + first, length, kCentred ? total(sums) : Vec(0),
-                                     total(squares))
+      inaccurate |= store_statistics<kCentred>(p, tile, at + first, length,
+                                               kCentred ? total(sums) : Vec(0), total(squares))
                     << first;
     });
     return inaccurate;

@@ -20,28 +20,17 @@ class Pipeline {
     pass_.tile = &tile_;
   }
 
-  NORMONNX_APART void normalize(Stretch& spans) {
-    const int64_t batch = is_cut_ && !is_wide_ ? 1 : spans_per_batch(p_);
-    int64_t waiting = 0;  // Measured, and not yet written.
-    for (int64_t first = spans.begin; first < spans.end || spans.extend(); first += batch) {
-      const int64_t count = std::min(batch, spans.end - first), written = first - batch;
-      const Runs<kCentred, T> next{x_ + first * length_, count, length_, length_, entry(first)};
-      if (p_.residual) add_residual<T>(p_, first * length_, count * length_);
-      next.choose_pivots(p_, tile_);
-      if (waiting) {
-        run<true>(written, first, count);
-        if (count < waiting) drain(written + count, waiting - count);
-      } else {
-        run<false>(written, first, count);
-      }
-      next.conclude(p_, tile_, sums_, squares_);
-      if (p_.norm == Norm::BatchInstance) {
-        for (int64_t span = first; span < first + count; ++span)
-          set_map(span, tile_.moments(entry(span), length_));
-      }
-      waiting = count;
+  NORMONNX_APART void normalize(SpanQueue& spans) {
+    const int64_t size = batch_size();
+    Batch pending;  // Measured, and not yet written.
+    for (Batch next = spans.pop(size); next.count; next = spans.pop(size)) {
+      if (p_.residual) add_residual<T>(p_, next.first * length_, next.count * length_);
+      runs_of(next).choose_pivots(p_, tile_);
+      measure_and_write(next, pending);
+      set_maps(next);
+      pending = next;
     }
-    drain(spans.end - waiting, waiting);
+    write_only(pending);
   }
 
   NORMONNX_APART void write_piece(int64_t span, int64_t from, int64_t length,
@@ -55,6 +44,41 @@ class Pipeline {
  private:
   // The tile is a ring. A vector of entries may be stored past its end.
   NORMONNX_INLINE static int64_t entry(int64_t span) { return span & (Tile::kCapacity / 2 - 1); }
+
+  // Of spans that are walked in pieces, only wide rows go side by side.
+  NORMONNX_INLINE int64_t batch_size() const {
+    if (is_cut_ && !is_wide_) return 1;
+    return spans_per_batch(p_);
+  }
+
+  NORMONNX_INLINE Runs<kCentred, T> runs_of(Batch batch) const {
+    return {x_ + batch.first * length_, batch.count, length_, length_, entry(batch.first)};
+  }
+
+  // `written` is empty at the start, and longer than `measured` at the tensor's end.
+  NORMONNX_INLINE void measure_and_write(Batch measured, Batch written) {
+    if (written.count == 0) {
+      // Cut as if the batch before were being written, so that no bit depends on who starts where.
+      return run<false>(measured.first - batch_size(), measured.first, measured.count);
+    }
+    run<true>(written.first, measured.first, measured.count);
+    const Batch rest{written.first + measured.count, written.count - measured.count};
+    if (rest.count > 0) write_only(rest);
+  }
+
+  // With nothing left to measure, the spans at hand stand in. Their sums go to spare slots.
+  NORMONNX_APART void write_only(Batch batch) {
+    run<true>(batch.first, batch.first, batch.count, kMaxBatch);
+  }
+
+  // Turns the sums of a batch into its entries of the tile.
+  NORMONNX_INLINE void set_maps(Batch batch) {
+    runs_of(batch).conclude(p_, tile_, sums_, squares_);
+    if (p_.norm != Norm::BatchInstance) return;
+    for (int64_t span = batch.first; span < batch.first + batch.count; ++span) {
+      set_map(span, tile_.moments(entry(span), length_));
+    }
+  }
 
   NORMONNX_APART void set_map(int64_t span, const Moments<double>& moments) {
     tile_.set(entry(span), to_float(unit_affine(p_, span % p_.middle, moments, {})));
@@ -105,11 +129,6 @@ class Pipeline {
     pass_.scale = scale_ + pass_.channel * p_.scale.stride;
     pass_.bias = bias_ + pass_.channel * p_.bias.stride;
     writing_pass_(p_, pass_);
-  }
-
-  // With nothing left to measure, the spans at hand stand in. Their sums go to spare slots.
-  NORMONNX_APART void drain(int64_t first, int64_t count) {
-    run<true>(first, first, count, kMaxBatch);
   }
 
   // Measures `count` spans into the sums from `slot` on, and perhaps writes as many.
