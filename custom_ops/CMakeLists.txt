@@ -3,6 +3,10 @@ project(normonnx_ops LANGUAGES CXX)
 
 option(NORMONNX_CUDA "Build the CUDA kernels too" OFF)
 
+if(MSVC)
+  message(FATAL_ERROR "The kernels need GCC or Clang: on Windows, put MinGW-w64 on PATH")
+endif()
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -15,16 +19,19 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-add_library(normonnx_ops SHARED
-  common/backend.cpp
-  common/c_api.cpp
-  common/describe.cpp
-  common/ops.cpp
-  common/ort_kernel.cpp
-  common/ort_register.cpp)
-set_target_properties(normonnx_ops PROPERTIES SUFFIX .so)
-if(NOT APPLE)
-  # ORT unloads a library with its session options. The op table and thread buffers outlive those.
+file(GLOB common_sources CONFIGURE_DEPENDS common/*.cpp)
+add_library(normonnx_ops SHARED ${common_sources})
+
+# ORT unloads a library with its session options, and the op table and thread buffers outlive
+# those. So each system is told to keep it: macOS does so unasked, for its thread-local variables.
+if(WIN32)
+  target_sources(normonnx_ops PRIVATE windows/stay_loaded.cpp)
+  # Users' machines have none of MinGW's runtime libraries.
+  target_link_options(normonnx_ops PRIVATE -static)
+  set_target_properties(normonnx_ops PROPERTIES PREFIX "")
+  # GCC spills AVX registers with aligned moves, to a stack that Windows aligns to 16 bytes only.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wa,-muse-unaligned-vector-move>)
+elseif(NOT APPLE)
   target_link_options(normonnx_ops PRIVATE
     "LINKER:-z,nodelete"
     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/common/exports.map")
@@ -33,9 +40,14 @@ endif()
 # Each of these folders adds its sources to normonnx_ops.
 add_subdirectory(cpu)
 if(NORMONNX_CUDA)
+  # Where there is no toolkit, pip fetches nvcc into the build's site-packages.
+  find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc PATH_SUFFIXES nvidia/cu13/bin)
   enable_language(CUDA)
   add_subdirectory(cuda)
   target_compile_definitions(normonnx_ops PRIVATE NORMONNX_WITH_CUDA)
 endif()
 
-install(TARGETS normonnx_ops LIBRARY DESTINATION normonnx/lib)
+install(TARGETS normonnx_ops
+  LIBRARY DESTINATION normonnx/lib
+  RUNTIME DESTINATION normonnx/lib
+  ARCHIVE EXCLUDE_FROM_ALL)

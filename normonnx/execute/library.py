@@ -12,14 +12,14 @@ from pathlib import Path
 
 from normonnx.errors import RuntimeUnavailableError
 
-_FILE_NAME = "normonnx_ops.dll" if sys.platform == "win32" else "libnormonnx_ops.so"
-_INSTALLED_AS = Path("normonnx", "lib", _FILE_NAME)
+_FILE_NAMES = {"win32": "normonnx_ops.dll", "darwin": "libnormonnx_ops.dylib"}
+_INSTALLED_AS = Path("normonnx", "lib", _FILE_NAMES.get(sys.platform, "libnormonnx_ops.so"))
 
 NO_LIBRARY = (
     "the kernel library is not built. To get it, put GCC or Clang on PATH (MinGW-w64 on Windows), "
     "run `pip uninstall normonnx`, and install again with `pip install --no-cache-dir`"
 )
-GPU_INSTALL = "pip install . -C cuda=true"
+GPU_INSTALL = "pip install . -C normonnx.cuda=true"
 
 
 def has_library() -> bool:
