@@ -1,37 +1,155 @@
 """Installs the package in each way into a fresh environment, and uses it outside the checkout.
 
-Usage: python tests/check_install.py [wheel] [sdist] [git]
+Usage: python tests/check_install.py [WAY...]
+
+With no way, all run but those for a GPU. These download about 2 GB, and need no GPU.
+The ways that use Git install the last commit.
 """
 
+import json
+import os
+import re
+import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+GIT_URL = f"git+{ROOT.as_uri()}"
+FOR_GPU = ("-C", "normonnx.cuda=true")
 IS_TYPED = "import importlib.resources as r; assert (r.files('normonnx') / 'py.typed').is_file()"
+# The developer's settings, which a user does not have.
+OWN_VARIABLES = ("NORMONNX_LIBRARY", "NORMONNX_REQUIRE_KERNELS", "PYTHONPATH")
 
 
-def check(way, folder):
-    def call(*command):
-        subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        self.variables = {k: v for k, v in os.environ.items() if k not in OWN_VARIABLES}
+        self.programs = folder / "venv" / "bin"
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
 
-    source = f"git+{ROOT.as_uri()}"
-    if way != "git":
-        # With no option, the wheel is built from the sdist, which proves that complete too.
-        call(sys.executable, "-m", "build", ROOT, "-o", "dist", *["--sdist"] * (way == "sdist"))
-        source = next((folder / "dist").glob("*.whl" if way == "wheel" else "*.tar.gz"))
-    call(sys.executable, "-m", "venv", "venv")
-    python, normonnx = (folder / "venv" / "bin" / name for name in ("python", "normonnx"))
-    call(python, "-m", "pip", "install", "-q", source)
-    call(python, "-c", IS_TYPED)
-    call(normonnx, "demo", "--save", "model.onnx")
-    call(normonnx, "optimize", "model.onnx", "-o", "fast.onnx", "--target", "kernels")
-    call(normonnx, "validate", "fast.onnx", "--against", "model.onnx")
+    def run(self, program, *arguments, fails=False):
+        done = subprocess.run(
+            [self.programs / program, *arguments],
+            cwd=self.folder,
+            env=self.variables,
+            capture_output=True,
+            text=True,
+        )
+        assert (done.returncode != 0) == fails, done.stdout + done.stderr
+        return done.stdout
 
+    def install(self, *arguments, fails=False):
+        self.run("pip", "install", "--no-compile", *arguments, fails=fails)
+
+    def keep_on_path(self, *programs):
+        folder = self.folder / "path"
+        folder.mkdir()
+        for name in programs:
+            (folder / name).symlink_to(shutil.which(name))
+        self.variables["PATH"] = str(folder)
+        self.variables.pop("CXX", None)
+
+    def info(self):
+        return json.loads(self.run("normonnx", "info", "--json"))
+
+    def check_commands(self):
+        self.run("pip", "check")
+        self.run("python", "-c", IS_TYPED)
+        for line in (
+            "demo --save model.onnx",
+            "inspect model.onnx",
+            "optimize model.onnx -o fast.onnx --target kernels",
+            "validate fast.onnx --against model.onnx",
+        ):
+            self.run("normonnx", *line.split())
+
+
+def check_with_kernels(environment, source):
+    environment.install(source)
+    assert "instruction_set" in environment.info()
+    environment.check_commands()
+
+
+def check_wheel(environment):
+    """The manylinux wheel of `make wheels`."""
+    check_with_kernels(environment, max((ROOT / "dist").glob("*manylinux*"), key=os.path.getmtime))
+
+
+def check_sdist(environment):
+    check_with_kernels(environment, build_sdist(environment.folder))
+
+
+def check_git(environment):
+    check_with_kernels(environment, GIT_URL)
+
+
+def check_no_compiler(environment):
+    environment.keep_on_path("git")
+    environment.install(GIT_URL)
+    assert "GCC or Clang" in environment.info()["library_error"]
+    environment.check_commands()
+
+
+def check_broken_build(environment):
+    """It costs a user the kernels only, and stops a build that requires them."""
+    shutil.unpack_archive(build_sdist(environment.folder), environment.folder / "source")
+    (source,) = (environment.folder / "source").iterdir()
+    (source / "custom_ops" / "common" / "c_api.h").write_text("#error broken\n")
+    environment.install("--no-deps", source)
+    assert not list(environment.programs.parent.glob("lib/*/site-packages/normonnx/lib/*"))
+    environment.install("--no-deps", source, "-C", "normonnx.require-kernels=true", fails=True)
+
+
+def check_gpu(environment):
+    """With the nvcc that pip fetches."""
+    environment.keep_on_path("g++", "gcc", "as", "ld", "strip")
+    environment.install(ROOT, *FOR_GPU)
+    check_ready_for_gpu(environment)
+
+
+def check_gpu_again(environment):
+    """Over onnxruntime-gpu. Then onnxruntime joins it, and `info` gives the repair."""
+    environment.install("onnxruntime-gpu")
+    environment.install(ROOT, *FOR_GPU)
+    check_ready_for_gpu(environment)
+
+    environment.install("onnxruntime")
+    for command in re.findall("`(.*?)`", environment.info()["package_conflict"]):
+        environment.run(*shlex.split(command))
+    check_ready_for_gpu(environment)
+
+
+def check_ready_for_gpu(environment):
+    environment.run("pip", "show", "onnxruntime", fails=True)
+    facts = environment.info()
+    assert facts["cuda_kernels"]
+    assert "ort-cuda" in facts["runtimes"]
+    assert "package_conflict" not in facts
+    environment.check_commands()
+
+
+def build_sdist(folder):
+    command = [sys.executable, "-m", "build", "--sdist", ROOT, "-o", folder]
+    subprocess.run(command, check=True, capture_output=True)
+    return next(folder.glob("*.tar.gz"))
+
+
+WAYS = {
+    "wheel": check_wheel,
+    "sdist": check_sdist,
+    "git": check_git,
+    "no-compiler": check_no_compiler,
+    "broken-build": check_broken_build,
+    "gpu": check_gpu,
+    "gpu-again": check_gpu_again,
+}
 
 if __name__ == "__main__":
-    for way in sys.argv[1:] or ["wheel", "sdist", "git"]:
+    for way in sys.argv[1:] or [way for way in WAYS if not way.startswith("gpu")]:
         with tempfile.TemporaryDirectory() as name:
-            check(way, Path(name))
-        print(f"The install from {way} works.", flush=True)
+            WAYS[way](Environment(Path(name)))
+        print(f"Passed: {way}", flush=True)

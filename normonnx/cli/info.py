@@ -5,37 +5,60 @@ from importlib import metadata
 
 from normonnx.cli.common import AsJson, print_json, say
 from normonnx.errors import RuntimeUnavailableError
+from normonnx.execute import library
 
 
 def command(as_json: AsJson = False) -> None:
     """Show versions, the kernel library, and the runtimes that are installed."""
+    facts = _gather_facts()
+    if as_json:
+        print_json(facts)
+        return
+    for name, value in facts.items():
+        say(f"{name.replace('_', ' '):18}{_as_text(value)}")
+
+
+def _gather_facts() -> dict[str, object]:
     import onnxruntime
 
-    from normonnx.execute import library
     from normonnx.execute.ort import CUDA
 
-    has_cuda = CUDA in onnxruntime.get_available_providers()
     facts: dict[str, object] = {name: metadata.version(name) for name in ("normonnx", "onnx")}
     facts["onnxruntime"] = onnxruntime.__version__
-    runtimes = ["ort-cpu", *["ort-cuda"] * has_cuda]
+    runtimes = ["ort-cpu"]
+    has_cuda_provider = CUDA in onnxruntime.get_available_providers()
+    if has_cuda_provider:
+        runtimes.append("ort-cuda")
     for name in ("openvino", "tract"):
         with suppress(metadata.PackageNotFoundError):
             facts[name] = metadata.version(name)
             runtimes.append(name)
     facts["runtimes"] = runtimes
+
     try:
         facts["library"] = library.library_path()
         facts["instruction_set"] = library.instruction_set()
         facts["cuda_kernels"] = library.has_cuda_kernels()
     except RuntimeUnavailableError as error:
         facts["library_error"] = str(error)
-    on_gpu = "the CUDA kernels" if facts.get("cuda_kernels") else "standard ops"
-    needed = "a GPU" if has_cuda else "a GPU and onnxruntime-gpu"
-    facts["on_cuda"] = f"Session runs {on_gpu}, given {needed}"
-    if as_json:
-        print_json(facts)
-        return
-    for name, value in facts.items():
-        if isinstance(value, bool):
-            value = "built" if value else "not built"
-        say(f"{name.replace('_', ' '):16}{', '.join(value) if isinstance(value, list) else value}")
+
+    facts["on_cuda"] = _on_cuda(has_cuda_provider, bool(facts.get("cuda_kernels")))
+    if conflict := library.ort_package_conflict():
+        facts["package_conflict"] = conflict
+    return facts
+
+
+def _on_cuda(has_provider: bool, has_kernels: bool) -> str:
+    needed = "a GPU" if has_provider else "a GPU and onnxruntime-gpu"
+    if has_kernels:
+        return f"Session runs the CUDA kernels, given {needed}"
+    advice = f"For the kernels, install with `{library.GPU_INSTALL}`"
+    return f"Session runs standard ops, given {needed}. {advice}"
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "built" if value else "not built"
+    if isinstance(value, list):
+        return ", ".join(value)
+    return str(value)

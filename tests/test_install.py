@@ -1,0 +1,44 @@
+"""What the package does without its library, or beside both ONNX Runtime packages."""
+
+import json
+
+import pytest
+from support import command
+
+import normonnx
+from normonnx.execute import library
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    def install(name, version):
+        folder = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"
+        folder.mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+def test_info_gives_the_repair_for_both_ort_packages(installed):
+    installed("onnxruntime", "1.22.1")
+    installed("onnxruntime-gpu", "1.22.0")
+    advice = json.loads(command("info", "--json")[1])["package_conflict"]
+    assert "pip uninstall -y onnxruntime onnxruntime-gpu" in advice
+    assert '"onnxruntime-gpu[cuda,cudnn]==1.22.0"' in advice
+
+
+def test_a_wrong_override_is_not_taken_for_a_missing_library(monkeypatch, tmp_path):
+    monkeypatch.setenv("NORMONNX_LIBRARY", str(tmp_path / "absent"))
+    with pytest.raises(normonnx.RuntimeUnavailableError, match="NORMONNX_LIBRARY"):
+        library.has_library()
+
+
+@pytest.mark.usefixtures("without_library")
+class TestWithoutLibrary:
+    def test_info_and_library_path_say_how_to_get_it(self):
+        status, output, _ = command("info")
+        assert status == 0
+        assert "GCC or Clang" in output
+        with pytest.raises(normonnx.RuntimeUnavailableError, match="GCC or Clang"):
+            normonnx.library_path()
