@@ -1,7 +1,27 @@
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 
-.PHONY: demo test test-install test-oldest lint setup setup-runtimes setup-bench
+.PHONY: demo test test-install test-oldest lint wheels setup setup-runtimes setup-torch setup-bench
+
+# Users may install without kernels. Here, a kernel build that breaks is an error.
+export NORMONNX_REQUIRE_KERNELS ?= 1
+
+# pip unpacks xsimd to a new path each time. With one path, all builds can share a compiler cache.
+xsimd = $(abspath build/xsimd/pythran)
+export CMAKE_ARGS = "-DXSIMD_INCLUDE_DIR=$(xsimd)"
+
+version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+native_files := $(shell find custom_ops -type f)
+wheel_files := pyproject.toml $(native_files) $(shell find normonnx -name '*.py' -o -name '*.html')
+linux_wheel := build/linux-wheel/normonnx-$(version)-py3-none-linux_$(shell uname -m).whl
+mingw := x86_64-w64-mingw32-g++-posix
+windows_wheel := dist/normonnx-$(version)-py3-none-win_amd64.whl
+
+# $(call install_extra,name), without building the library again.
+install_extra = $(PYTHON) -m pip install -q "normonnx[$(1)]"
+# $(call apt_install,a program that they bring,Debian packages)
+apt_install = command -v $(1) >/dev/null \
+	|| (apt-get update -q && apt-get install -qy --no-install-recommends $(2))
 
 demo: setup
 	$(VENV)/bin/normonnx demo
@@ -12,11 +32,15 @@ test: setup
 test-install: setup
 	$(PYTHON) tests/check_install.py $(WAYS)
 
-# Each `name>=version` of the dependencies, as `name==version`.
-oldest = $(shell sed -En '/^dependencies/,/]/s/ *"(.*)>=([0-9.]*).*/\1==\2/p' pyproject.toml)
+# Each `name>=version` that the plain install requires, as `name==version`.
+oldest = $(shell sed -En '/^dependencies/,/]/p; /^cpu =/p' pyproject.toml \
+	| sed -En 's/[^"]*"([^"]*)>=([0-9.]*).*/\1==\2/p')
 
-test-oldest: setup
-	$(PYTHON) -m pip install -q --upgrade --target build/oldest $(oldest)
+build/oldest: pyproject.toml | setup
+	rm -rf $@
+	$(PYTHON) -m pip install -q --target $@ $(oldest)
+
+test-oldest: setup build/oldest
 	PYTHONPATH=$(abspath build/oldest) NORMONNX_EXAMPLES=30 \
 		$(PYTHON) -m pytest -q -n 2 $(filter-out %torch_exports.py,$(wildcard tests/test_*.py))
 
@@ -27,21 +51,39 @@ lint: setup
 	$(VENV)/bin/mypy
 	git ls-files '*.cpp' '*.h' '*.cu' | xargs $(VENV)/bin/clang-format --dry-run -Werror
 
+# auditwheel gives the wheel the oldest manylinux tag that its symbols allow, or fails.
+wheels: $(linux_wheel) $(windows_wheel)
+	$(call install_extra,wheels)
+	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair -w dist $(linux_wheel)
+
+$(linux_wheel): $(wheel_files) | setup
+	$(PYTHON) -m pip wheel -q --no-deps -w $(@D) .
+
+$(windows_wheel): $(wheel_files) | setup
+	$(call apt_install,$(mingw),g++-mingw-w64-x86-64-posix)
+	$(PYTHON) -m pip wheel -q --no-deps -w $(@D) . -C wheel.tags=py3-none-win_amd64 \
+		-C cmake.toolchain-file=$(abspath build_support/mingw.cmake)
+
 setup: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml $(shell find custom_ops -type f)
-	test -x $(PYTHON) || python3 -m venv $(VENV)
+$(PYTHON):
+	python3 -m venv $(VENV)
+
+build/xsimd: | $(PYTHON)
+	$(PYTHON) -m pip install -q --no-deps --target $@ $(shell grep -o '"pythran[^"]*"' pyproject.toml)
+
+$(VENV)/installed: pyproject.toml $(native_files) | build/xsimd $(PYTHON)
 	$(PYTHON) -m pip install -q -e ".[test]"
 	touch $@
-
-# $(call install_extra,name), without building the library again.
-install_extra = $(PYTHON) -m pip install -q "normonnx[$(1)]"
 
 setup-runtimes: setup
 	$(call install_extra,openvino)
 	$(call install_extra,tract)
 
+setup-torch: setup
+	$(call install_extra,torch)
+
 setup-bench: setup
 	$(call install_extra,bench)
 
--include custom_ops/cpu.mk custom_ops/cuda/cuda.mk
+-include custom_ops/cpu.mk custom_ops/cuda/cuda.mk tests/windows/windows.mk

@@ -11,7 +11,6 @@ ci-cpu: setup-cross build/xsimd test-isa test-oldest-ort test-abi test-cpp-examp
 	$(MAKE) -o setup test-sanitize test-aarch64
 
 kernel_tests = $(PYTHON) -m pytest -q -n 2
-xsimd = $(abspath build/xsimd/pythran)
 ort_headers = -isystem $(ORT_CPP)/include/onnxruntime/core/session
 
 # $(call build_library,folder,CMake options)
@@ -25,11 +24,9 @@ on_each_isa = for isa in sse2 avx2 avx512 neon; do \
 	if [ $$found = $$isa ]; then echo "On $$isa:"; $(1) || exit; else echo "No $$isa here."; fi; done
 
 setup-cross:
-	command -v cmake && command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ \
-		|| (apt-get update -q && apt-get install -qy cmake qemu-user g++-aarch64-linux-gnu)
-
-build/xsimd: | setup
-	$(PYTHON) -m pip install -q --no-deps --target $@ $(shell grep -o '"pythran[^"]*"' pyproject.toml)
+	$(call apt_install,cmake,cmake)
+	$(call apt_install,qemu-aarch64,qemu-user)
+	$(call apt_install,aarch64-linux-gnu-g++,g++-aarch64-linux-gnu)
 
 build/onnxruntime-$(OLDEST_ORT): | setup
 	$(PYTHON) -m pip install -q --no-deps --target $@ onnxruntime==$(OLDEST_ORT)
