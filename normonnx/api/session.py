@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
@@ -13,9 +16,12 @@ import onnxruntime as ort
 from normonnx.api.optimize import Settings, run_passes
 from normonnx.choices import Target
 from normonnx.errors import InputError
-from normonnx.execute.library import has_cuda_kernels
+from normonnx.execute.memory import is_large, lean_source, release_freed_memory
+from normonnx.execute.options import data_folder, reading_data_from, writing_no_files
 from normonnx.execute.ort import CPU, CUDA, translating_errors, uses_kernels, with_kernels
-from normonnx.graph.load import Model, ModelSource, load
+from normonnx.execute.overrides import Overrides, load_with_overrides
+from normonnx.execute.providers import Provider, prepare_cuda
+from normonnx.graph.load import Model, ModelSource, read_structure
 from normonnx.graph.save import runnable
 from normonnx.passes.report import NEAR_MISS, Action, Report
 
@@ -26,6 +32,21 @@ _NORM_FUSIONS = (
     "SimplifiedLayerNormFusion",
 )
 _FOLDS = ("ConvBNFusion", "ConvMulFusion", "MatMul_BatchNormalization_Fusion")
+_CANNOT_LOAD = "ONNX Runtime cannot load the model"
+
+Providers = Sequence[Any] | None
+ProviderOptions = Sequence[Mapping[Any, Any]] | None
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """The model as it is optimized for one provider."""
+
+    provider: Provider
+    why_no_kernels: str | None
+    model: Model
+    report: Report
+    overrides: Overrides
 
 
 class Session(ort.InferenceSession):
@@ -35,44 +56,34 @@ class Session(ort.InferenceSession):
     reference, and raise ValidationError if one is off. `report` says what was rewritten.
     """
 
+    report: Report
+    _model_bytes: bytes | None
+
     def __init__(
         self,
-        model: ModelSource,
+        path_or_bytes: ModelSource,
         sess_options: ort.SessionOptions | None = None,
-        providers: Sequence[Any] | None = None,
-        validate: bool = False,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
         *,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        validate: bool = False,
         target: str | None = None,
         **kwargs: Any,
     ) -> None:
-        if isinstance(validate, Sequence):
-            raise InputError("the fourth argument is `validate`; pass provider_options by name")
-        provider = _first_usable(providers)
-        settings = Settings(Target(target or _target_for(provider)), in_session=provider == CPU)
-        result = run_passes(load(model), settings)
-        self.report = result.report
-        disabled = {*(kwargs.get("disabled_optimizers") or ()), *_unsafe_optimizers(self.report)}
-        kwargs |= {"disabled_optimizers": disabled, "provider_options": provider_options}
-        # `set_providers` loads the model again, so a temporary file must live as long as this does.
-        files = ExitStack()
-        weakref.finalize(self, files.close)
-
-        def load_into(session: ort.InferenceSession, stored: Model) -> ort.InferenceSession:
-            options = sess_options or ort.SessionOptions()
-            options = with_kernels(options) if uses_kernels(stored) else options
-            source = files.enter_context(runnable(stored))
-            with translating_errors("ONNX Runtime cannot load the model"):
-                ort.InferenceSession.__init__(session, source, options, providers, **kwargs)
-            return session
-
-        load_into(self, result.stored)
-        self._checker = None
-        if validate:
-            from normonnx.validation.per_norm import NormChecker
-
-            blank = ort.InferenceSession.__new__(ort.InferenceSession)
-            self._checker = NormChecker(result.stored, lambda tapped: load_into(blank, tapped))
+        if isinstance(provider_options, bool):
+            raise InputError("the fourth argument is `provider_options`; pass validate by name")
+        self._source = _to_read_again(path_or_bytes)
+        self._given_options = sess_options
+        self._given_target = None if target is None else Target(target)
+        self._given_disabled = set(kwargs.get("disabled_optimizers") or ())
+        self._validates = validate
+        self._checker: Any = None
+        self._temporary_files = ExitStack()
+        weakref.finalize(self, self._temporary_files.close)
+        # Made here, since ONNX Runtime would answer a bad model with its fallback to the CPU.
+        self._prepared: _Prepared | None = self._prepare_for(providers, provider_options)
+        with translating_errors(_CANNOT_LOAD):
+            super().__init__(b"", sess_options, providers, provider_options, **kwargs)
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         outputs = super().run(output_names, input_feed, run_options)
@@ -88,20 +99,116 @@ class Session(ort.InferenceSession):
             self._checker.check(input_dict_ort_values)
         return outputs
 
+    def _create_inference_session(
+        self, providers: Providers, provider_options: ProviderOptions, _: Any = None
+    ) -> None:
+        """InferenceSession calls this when it opens, in `set_providers`, and to fall back."""
+        prepared, self._prepared, self._checker = self._prepared, None, None
+        prepared = prepared or self._prepare_for(providers, provider_options)
+        self._open(prepared, providers, provider_options)
+        if (started := Provider.of(self)) != prepared.provider:
+            prepared = self._prepare(started, providers)
+            self._open(prepared, providers, provider_options)
+        self.report = prepared.report
+        self._warn_of_missing_kernels(prepared)
+        if self._validates:
+            self._checker = self._norm_checker(prepared, providers, provider_options)
+        if is_large(prepared.model):
+            del prepared
+            release_freed_memory()
 
-def _first_usable(providers: Sequence[Any] | None) -> str:
-    names = [each if isinstance(each, str) else each[0] for each in providers or ()]
-    usable = set(ort.get_available_providers()) - {"AzureExecutionProvider"}
-    return next((name for name in names if name in usable), CPU)
+    def _prepare_for(self, providers: Providers, provider_options: ProviderOptions) -> _Prepared:
+        prepare_cuda(providers)
+        with translating_errors("the providers are not valid"):
+            expected = Provider.expected(self._given_options, providers, provider_options)
+        return self._prepare(expected, providers)
+
+    def _prepare(self, provider: Provider, providers: Providers) -> _Prepared:
+        model, overrides = load_with_overrides(self._source, self._given_options, providers)
+        if overrides.external and self._validates:
+            raise InputError("validate=True cannot read external initializers out of the options")
+        why_no_kernels = provider.why_no_kernels()
+        target = self._given_target or (Target.STANDARD if why_no_kernels else Target.KERNELS)
+        result = run_passes(model, Settings(target, in_session=provider.name == CPU))
+        overrides.remove_inputs(result.stored)
+        return _Prepared(provider, why_no_kernels, result.stored, result.report, overrides)
+
+    def _open(
+        self, prepared: _Prepared, providers: Providers, provider_options: ProviderOptions
+    ) -> None:
+        options = self._sess_options = self._options_for(prepared)
+        self._temporary_files.close()
+        # Other providers may read a model's files again as late as their first run.
+        is_read_once = prepared.provider.name in (CPU, CUDA)
+        if prepared.overrides.external:
+            self._model_path, self._model_bytes = None, prepared.overrides.restored(prepared.model)
+            folder = prepared.overrides.folder
+        else:
+            # An optimized file would point at the mapped one, which is temporary.
+            may_map = is_read_once and not options.optimized_model_filepath
+            source = lean_source(prepared.model, self._temporary_files, may_map)
+            self._model_path = source if isinstance(source, str) else None
+            self._model_bytes = source if isinstance(source, bytes) else None
+            folder = _folder_in_place_of_the_callers(options, source)
+        with reading_data_from(options, folder):
+            disabled = self._disabled_optimizers(prepared)
+            super()._create_inference_session(providers, provider_options, disabled)
+        self._model_bytes = None  # InferenceSession would keep them for `set_providers`.
+        if is_read_once:
+            self._temporary_files.close()
+
+    def _options_for(self, prepared: _Prepared) -> ort.SessionOptions:
+        """Without the library, custom ops run as their function bodies, on any provider."""
+        options = self._given_options or ort.SessionOptions()
+        if uses_kernels(prepared.model) and not prepared.why_no_kernels:
+            with_kernels(options)
+        return options
+
+    def _disabled_optimizers(self, prepared: _Prepared) -> set[str]:
+        return {*self._given_disabled, *_unsafe_optimizers(prepared.report)}
+
+    def _warn_of_missing_kernels(self, prepared: _Prepared) -> None:
+        if prepared.why_no_kernels and self._given_target in (None, Target.KERNELS):
+            instead = "function bodies" if self._given_target else "standard ops"
+            message = f"normonnx uses {instead}, because {prepared.why_no_kernels}"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+    def _norm_checker(
+        self, prepared: _Prepared, providers: Providers, provider_options: ProviderOptions
+    ) -> Any:
+        from normonnx.validation.per_norm import NormChecker
+
+        def open_session(tapped: Model) -> ort.InferenceSession:
+            options = self._options_for(prepared)
+            source = self._temporary_files.enter_context(runnable(tapped))
+            folder = _folder_in_place_of_the_callers(options, source)
+            disabled = self._disabled_optimizers(prepared)
+            with (
+                writing_no_files(options),
+                reading_data_from(options, folder),
+                translating_errors(_CANNOT_LOAD),
+            ):
+                return ort.InferenceSession(
+                    source, options, providers, provider_options, disabled_optimizers=disabled
+                )
+
+        return NormChecker(prepared.model, open_session)
 
 
-def _target_for(provider: str) -> Target:
-    """Tensors never travel to another device for the sake of a kernel."""
-    if provider == CPU or (provider == CUDA and has_cuda_kernels()):
-        return Target.KERNELS
-    cause = "the CUDA kernels were not built" if provider == CUDA else f"{provider} has no kernels"
-    warnings.warn(f"normonnx uses standard ops, because {cause}", RuntimeWarning, stacklevel=3)
-    return Target.STANDARD
+def _to_read_again(source: ModelSource) -> ModelSource:
+    """A path or bytes, as InferenceSession keeps them, or a copy that the caller cannot edit."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source).absolute()
+    if isinstance(source, bytes | Model):
+        return source
+    return read_structure(source).proto
+
+
+def _folder_in_place_of_the_callers(
+    options: ort.SessionOptions, source: bytes | str
+) -> Path | None:
+    """The caller's data folder is for the caller's model, not for a temporary copy."""
+    return Path(source).parent if isinstance(source, str) and data_folder(options) else None
 
 
 def _unsafe_optimizers(report: Report) -> list[str]:

@@ -71,14 +71,18 @@ class Model:
 ModelSource: TypeAlias = Union[PathLike, bytes, onnx.ModelProto, Model, "gs.Graph"]
 
 
-def load(source: ModelSource, data_folder: Path | None = None) -> Model:
-    """A model that the caller may edit. The source is never changed.
+def load(source: ModelSource) -> Model:
+    """A model that the caller may edit. The source is never changed."""
+    return attach_data(read_structure(source), source)
+
+
+def attach_data(model: Model, source: ModelSource, data_folder: Path | None = None) -> Model:
+    """The second half of `load`.
 
     External data is looked for in `data_folder`, or beside the file, or in the current folder.
     """
     if isinstance(source, Model):
-        return source.copy()
-    model = read_structure(source)
+        return model
     folders = _data_folders(source, data_folder)
     for tensor in filter(is_detached, all_tensors(model.proto)):
         _locate(model, tensor, folders)
@@ -91,6 +95,8 @@ def load(source: ModelSource, data_folder: Path | None = None) -> Model:
 
 def read_structure(source: ModelSource) -> Model:
     """The first half of `load`: external tensors still name their files, which are not read."""
+    if isinstance(source, Model):
+        return source.copy()
     label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
     try:
         model = _read(source)
@@ -105,6 +111,11 @@ def read_structure(source: ModelSource) -> Model:
     if not model.proto.opset_import:
         raise ModelError(f"{label} names no opset: it is truncated, or older than IR version 3")
     return model
+
+
+def is_in_data_file(tensor: onnx.TensorProto) -> bool:
+    """Between the halves of `load`: whether the tensor is external in the source."""
+    return is_detached(tensor) and all(entry.key != _OWN_FILE for entry in tensor.external_data)
 
 
 def files_of(source: ModelSource | None) -> Sources:
@@ -185,7 +196,8 @@ def _locate(model: Model, tensor: onnx.TensorProto, folders: list[Path]) -> None
             offset, available = int(entries.get("offset", 0)), file.status.st_size
             length = int(entries.get("length", 0)) or expected or available - offset
             if min(offset, length) < 0 or offset + length > available:
-                _refuse_pointer(file.path, file.read(0, 64))
+                with file.path.open("rb") as data:
+                    _refuse_pointer(file.path, data.read(64))
                 raise ModelError(
                     f"external data {file.path} is too short: it has {available} bytes, and "
                     f"tensor {tensor.name!r} ends at byte {offset + length}"

@@ -127,12 +127,17 @@ def on_disk(model: Model) -> Iterator[str]:
 
 
 def _is_too_large(model: Model) -> bool:
+    return size_of(model) > LARGEST_EMBEDDED
+
+
+def size_of(model: Model) -> int:
+    """About how many bytes the model has with all its data."""
     sizes = (
         model.weights.size(tensor) if is_detached(tensor) else tensor.ByteSize()
         for tensor in all_tensors(model.proto)
     )
     nodes = sum(node.ByteSize() for node in model.proto.graph.node if node.op_type != "Constant")
-    return sum(sizes) + nodes > LARGEST_EMBEDDED
+    return sum(sizes) + nodes
 
 
 def _write_embedded(model: Model, file: BinaryIO) -> None:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from normonnx.errors import ModelError, OutputError
 
@@ -34,11 +34,14 @@ class InputFile:
             with self._opened() as file:
                 self._content = file.read()
 
-    def read(self, offset: int, size: int) -> bytes:
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Returns how many bytes there were."""
         if self._content is not None:
-            return self._content[offset : offset + size]
+            piece = memoryview(self._content)[offset : offset + len(buffer)]
+            buffer[: len(piece)] = piece
+            return len(piece)
         with self._opened() as file:
-            return _read_at(file, offset, size)
+            return _read_into(file, buffer, offset)
 
     @contextmanager
     def mapped(self) -> Iterator[bytes | mmap.mmap]:
@@ -114,9 +117,9 @@ class ScratchFile:
             raise OutputError(f"cannot write new weights to {folder}: {error.strerror}") from error
         return offset
 
-    def read(self, offset: int, size: int) -> bytes:
+    def read_into(self, buffer: memoryview, offset: int) -> int:
         assert self._file is not None
-        return _read_at(self._file, offset, size)
+        return _read_into(self._file, buffer, offset)
 
 
 def _closed_with(owner: object, file: IO[bytes]) -> IO[bytes]:
@@ -124,10 +127,10 @@ def _closed_with(owner: object, file: IO[bytes]) -> IO[bytes]:
     return file
 
 
-def _read_at(file: IO[bytes], offset: int, size: int) -> bytes:
-    # Forked processes share a file's position, which pread does not use. Windows has neither.
+def _read_into(file: Any, buffer: memoryview, offset: int) -> int:
+    # Forked processes share a file's position, which preadv does not use. Windows has neither.
     if os.name == "posix":
-        return os.pread(file.fileno(), size, offset)
+        return os.preadv(file.fileno(), [buffer], offset)
     with _LOCK:
         file.seek(offset)
-        return file.read(size)
+        return file.readinto(buffer)

@@ -86,31 +86,33 @@ class Weights:
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(f"the data of tensor {tensor.name!r} is damaged: {error}") from error
 
-    def chunks(self, tensor: TensorProto) -> Iterator[bytes]:
-        span = self._span(tensor)
-        if isinstance(span.source, bytes):
-            yield span.source
-            return
-        for done in range(0, span.length, _CHUNK):
-            size = min(_CHUNK, span.length - done)
-            chunk = span.source.read(span.offset + done, size)
-            if len(chunk) != size:
-                raise ModelError(f"the file that holds {tensor.name!r} was cut short while in use")
-            yield chunk
+    def chunks(self, tensor: TensorProto) -> Iterator[memoryview]:
+        """The data piece by piece. Each piece takes the memory of the one before."""
+        size = self.size(tensor)
+        buffer = np.empty(min(size, _CHUNK), np.uint8).data
+        for done in range(0, size, _CHUNK):
+            self._fill(buffer[: size - done], tensor, done)
+            yield buffer[: size - done]
 
     def embed(self, tensor: TensorProto) -> None:
-        tensor.raw_data = b"".join(self.chunks(tensor))
+        tensor.raw_data = self._bytes(tensor).tobytes()
         mark_embedded(tensor)
 
     def _span(self, tensor: TensorProto) -> _Span:
         return self._spans[int(tensor.external_data[0].value)]
 
     def _bytes(self, tensor: TensorProto) -> np.ndarray:
-        data, done = np.empty(self.size(tensor), np.uint8), 0
-        for chunk in self.chunks(tensor):
-            data.data[done : done + len(chunk)] = chunk
-            done += len(chunk)
+        data = np.empty(self.size(tensor), np.uint8)
+        for done in range(0, len(data), _CHUNK):
+            self._fill(data.data[done : done + _CHUNK], tensor, done)
         return data
+
+    def _fill(self, buffer: memoryview, tensor: TensorProto, start: int) -> None:
+        span = self._span(tensor)
+        if isinstance(span.source, bytes):
+            buffer[:] = memoryview(span.source)[start : start + len(buffer)]
+        elif span.source.read_into(buffer, span.offset + start) != len(buffer):
+            raise ModelError(f"the file that holds {tensor.name!r} was cut short while in use")
 
 
 def is_detached(tensor: TensorProto) -> bool:

@@ -1,0 +1,90 @@
+"""What a caller's SessionOptions say. They can be neither listed nor copied, so models ask them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+from onnx import helper
+
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_NO_CPU = "session.disable_cpu_ep_fallback"
+_FATAL_ONLY = 4
+# Options that are lent out are changed for a moment, which no other Session may see.
+_LENDING = threading.RLock()
+
+
+def data_folder(options: ort.SessionOptions | None) -> Path | None:
+    """The folder in which the options look for external data."""
+    folder = _entry(options, _DATA_FOLDER)
+    return Path(folder) if folder else None
+
+
+def has_providers(options: ort.SessionOptions | None) -> bool:
+    # Options hold providers from ONNX Runtime 1.22 on.
+    return options is not None and hasattr(options, "has_providers") and options.has_providers()
+
+
+@contextmanager
+def changed(options: ort.SessionOptions, **attributes: Any) -> Iterator[None]:
+    """Holds the options, with other attributes, for one session to be opened."""
+    with _LENDING, ExitStack() as restore:
+        for name, value in attributes.items():
+            restore.callback(setattr, options, name, getattr(options, name))
+            setattr(options, name, value)
+        yield
+
+
+@contextmanager
+def writing_no_files(options: ort.SessionOptions) -> Iterator[None]:
+    with changed(options, optimized_model_filepath="", enable_profiling=False):
+        yield
+
+
+@contextmanager
+def reading_data_from(options: ort.SessionOptions, folder: Path | None) -> Iterator[None]:
+    """With None, the options stay as they are."""
+    with _LENDING, ExitStack() as restore:
+        if folder is not None:
+            # An entry cannot be removed, but an empty one counts as none.
+            before = _entry(options, _DATA_FOLDER)
+            restore.callback(options.add_session_config_entry, _DATA_FOLDER, before)
+            options.add_session_config_entry(_DATA_FOLDER, str(folder))
+        yield
+
+
+def open_probe(
+    options: ort.SessionOptions,
+    providers: Sequence[Any] | None,
+    op: str,
+    tensors: Sequence[onnx.TensorProto],
+) -> ort.InferenceSession:
+    """A session whose outputs are `op` of each initializer, after the options have had their say.
+
+    It runs on the CPU, unless the options forbid that or hold providers themselves.
+    """
+    prefix = "_" * max(len(tensor.name) for tensor in tensors)
+    nodes = [helper.make_node(op, [t.name], [f"{prefix}{n}"]) for n, t in enumerate(tensors)]
+    outputs = [onnx.ValueInfoProto(name=node.output[0]) for node in nodes]
+    graph = helper.make_graph(nodes, "probe", [], outputs, tensors)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    if _entry(options, _NO_CPU) != "1" and (providers or not has_providers(options)):
+        providers = ["CPUExecutionProvider"]
+    level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    plain = changed(options, graph_optimization_level=level, log_severity_level=_FATAL_ONLY)
+    with plain, writing_no_files(options):
+        return ort.InferenceSession(
+            model.SerializeToString(), options, providers, enable_fallback=False
+        )
+
+
+def _entry(options: ort.SessionOptions | None, key: str) -> str:
+    try:
+        return options.get_session_config_entry(key) if options else ""
+    except RuntimeError:  # It is not set.
+        return ""
