@@ -11,7 +11,7 @@ import numpy as np
 
 from normonnx import reference
 from normonnx.choices import Activation, Kind
-from normonnx.sizes import Dim, count
+from normonnx.sizes import Dim, count, may_be_zero
 from normonnx.tensors import Operand, calculate, evaluate
 
 #: The kinds that have no channel axis. Their parameters broadcast against the input.
@@ -43,6 +43,21 @@ class Norm:
     @property
     def has_stored_statistics(self) -> bool:
         return "mean" in self.parameters
+
+    def may_reduce_nothing(self, shape: Sequence[Dim] | None) -> bool:
+        """Whether an axis of the statistics may be empty. One that a parameter spans is not."""
+        axes = [axis for axis in self.axes if axis or self.kind in OVER_AXES]
+        sizes = (
+            {a % len(shape) - len(shape): shape[a] for a in axes} if shape else dict.fromkeys(axes)
+        )
+        for name in self.parameters.keys() & {"scale", "bias"}:
+            spanned = self.parameters[name].shape or ()
+            if self.kind not in OVER_AXES:
+                spanned = spanned[-1:] + (1,) * (0 if self.channels_last else len(shape or ()) - 2)
+            for axis, size in enumerate(spanned, -len(spanned)):
+                if size != 1 and not may_be_zero(size):
+                    sizes.pop(axis, None)
+        return any(size is None or may_be_zero(size) for size in sizes.values())
 
     def with_parameters(self, **parameters: Operand) -> Norm:
         return replace(self, parameters={**self.parameters, **parameters})

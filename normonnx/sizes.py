@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 Base = TypeVar("Base", bound=Hashable)
+
+
+class Symbol(NamedTuple):
+    """One unknown size. Equal names are only a hint: no runtime holds two inputs to them."""
+
+    name: str = "?"
+    serial: int = 0
+    is_positive: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class Size:
     """A rational factor times a product of powers of symbols."""
 
     factor: Fraction
-    powers: frozenset[tuple[str | Reduced, int]]
+    powers: frozenset[tuple[Symbol | Reduced, int]]
 
     def __mul__(self, other: Any) -> Any:
         if isinstance(other, Size):
@@ -41,16 +49,42 @@ class Size:
 
     def __str__(self) -> str:
         (term, power), *others = self.powers
-        is_plain = isinstance(term, str) and power == 1 and not others and self.factor == 1
-        return str(term) if is_plain and not str(term).startswith("?") else "?"
+        is_plain = power == 1 and not others and self.factor == 1
+        return term.name if is_plain and isinstance(term, Symbol) else "?"
 
 
 Dim = int | Size
 Shape = tuple[Dim, ...]
 
 
-def symbol(name: str | Reduced) -> Size:
-    return Size(Fraction(1), frozenset({(name, 1)}))
+def symbol(term: str | Symbol | Reduced) -> Size:
+    return Size(Fraction(1), frozenset({(Symbol(term) if isinstance(term, str) else term, 1)}))
+
+
+def renamed(size: Size, rename: Callable[[Symbol], Symbol]) -> Dim:
+    result: Any = size.factor
+    for base, power in size.powers:
+        factor = symbol(rename(base) if isinstance(base, Symbol) else base)
+        for _ in range(abs(power)):
+            result = factor * result if power > 0 else ratio(result, factor)
+    return result
+
+
+def are_named_alike(left: Dim, right: Dim) -> bool:
+    """Whether the file hints that two sizes are equal. At run time, either may yet be 1."""
+
+    def by_name(each: Symbol) -> Symbol:
+        return each if each.name == "?" else Symbol(each.name)
+
+    if not isinstance(left, Size) or not isinstance(right, Size):
+        return left == right
+    return renamed(left, by_name) == renamed(right, by_name)
+
+
+def may_be_zero(dim: Dim) -> bool:
+    if not isinstance(dim, Size):
+        return dim == 0
+    return not all(isinstance(base, Symbol) and base.is_positive for base, _ in dim.powers)
 
 
 def multiply_powers(
@@ -87,19 +121,19 @@ def count(dims: Any) -> Any:
     return math.prod(dims)
 
 
-def symbols(value: Any) -> set[str]:
+def symbols(value: Any) -> set[Symbol]:
     if not isinstance(value, Size):
         return set()
-    return {s for b, _ in value.powers for s in ({b} if isinstance(b, str) else symbols(b.size))}
+    return {s for b, _ in value.powers for s in ({b} if isinstance(b, Symbol) else symbols(b.size))}
 
 
-def substitute(value: Any, numbers: Mapping[str, int]) -> Any:
+def substitute(value: Any, numbers: Mapping[Symbol, int]) -> Any:
     if not isinstance(value, Size):
         return value
     result = value.factor
     for base, power in value.powers:
         number = (
-            numbers[base] if isinstance(base, str) else substitute(base.size, numbers) - base.by
+            numbers[base] if isinstance(base, Symbol) else substitute(base.size, numbers) - base.by
         )
         result *= Fraction(number) ** power
     return _simplest(result, frozenset())
@@ -127,7 +161,7 @@ def reshape_target(shape: Shape, wanted: Shape) -> list[int] | None:
     return target if target.count(-1) <= 1 and 0 not in wanted else None
 
 
-def _simplest(factor: Fraction, powers: frozenset[tuple[str | Reduced, int]]) -> Any:
+def _simplest(factor: Fraction, powers: frozenset[tuple[Symbol | Reduced, int]]) -> Any:
     if powers and factor:
         return Size(factor, powers)
     return factor.numerator if factor.denominator == 1 else factor

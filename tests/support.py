@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from hypothesis import HealthCheck, settings
 from onnx import numpy_helper
 
 import normonnx
@@ -24,6 +25,16 @@ KINDS = [str(kind) for kind in PARAMETERS]
 EXAMPLES = int(os.environ.get("NORMONNX_EXAMPLES", 150))
 FORMS = ["op", "subgraph", "custom"]
 TARGETS = ["standard", "kernels", "primitives"]
+
+
+def seeded(times=1):
+    """Settings for a property-based test that draws the same cases on every run."""
+    return settings(
+        max_examples=int(times * EXAMPLES),
+        deadline=None,
+        derandomize=True,
+        suppress_health_check=list(HealthCheck),
+    )
 
 
 def run(model, feeds, *, library=False, optimized=False):

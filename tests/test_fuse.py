@@ -255,13 +255,6 @@ def test_statistics_that_are_repeated_for_each_channel_of_a_group():
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_float16_before_the_transpose_that_crashes_onnx_runtime(target):
-    body = f"{standardize()} t = Transpose<perm=[1,0,2]>(n) y = MatMul(t, w)"
-    model = model_of(body, dtype="float16", w=noise(4, 4).astype(np.float16))
-    assert normonnx.optimize(model, target).model == model
-
-
-@pytest.mark.parametrize("target", TARGETS)
 def test_a_scale_whose_name_is_in_two_scopes(target):
     body = f"""y = If(c)<then_branch=t () => (float[4,4,4] k) {{ {standardize()} k = Mul(n, s) }},
                          else_branch=e () => (float[4,4,4] z) {{ z = Mul(x, s) }}>"""

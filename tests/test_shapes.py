@@ -1,11 +1,24 @@
 """Rewrites hold for every shape that the original runs on, whatever the file says of them."""
 
+import itertools
+
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
 from graphs import AFFINE, model_of, standardize
-from support import FORMS, KINDS, TARGETS, assert_close, exported, noise, optimized, parse, run
+from support import (
+    FORMS,
+    KINDS,
+    TARGETS,
+    assert_close,
+    exported,
+    noise,
+    op_counts,
+    optimized,
+    parse,
+    run,
+)
 
 import normonnx
 
@@ -93,3 +106,96 @@ def test_an_empty_batch_with_an_unbiased_variance_over_a_dynamic_count():
     model = model_of(f"{standardize(root=root)} y = Mul(n, two)", "N,D", last=1, one=1.0)
     for rows in (3, 0):
         assert optimized(model, "kernels", {"x": noise(rows, 5)}).report.count("fused") == 1
+
+
+def assert_same_everywhere(model, feeds, tolerance=1e-5):
+    expected = run(model, feeds)
+    for target in TARGETS:
+        result = normonnx.optimize(model, target).model
+        for library, level in itertools.product((False, True), repeat=2):
+            assert_close(run(result, feeds, library=library, optimized=level), expected, tolerance)
+
+
+@pytest.mark.parametrize("axes", ["[1,2,3]", "[2,3]"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        'Resize(x, "", by)',
+        "MaxPool<kernel_shape=[3,3], strides=[3,3], pads=[1,1,1,1], ceil_mode=1>(x)",
+        'MaxPool<kernel_shape=[3,3], dilations=[2,2], auto_pad="SAME_UPPER">(x)',
+        'ConvTranspose<strides=[2,2], output_padding=[1,1], auto_pad="SAME_UPPER">(x, w)',
+    ],
+)
+def test_sizes_that_onnx_infers_differently(source, axes):
+    body = f"a = {source} {standardize('a', 'y', axes)}"
+    text = f"g (float[1,4,20,20] x) => (float[?,?,?,?] y) {{ {body} }}"
+    model = parse(text, by=[1, 1, 0.9, 0.9], w=noise(4, 4, 3, 3), eps=1e-5, two=2.0)
+    assert_same_everywhere(model, {"x": noise(1, 4, 20, 20)})
+
+
+def test_a_loop_state_whose_rank_grows():
+    inner = f"{standardize('h', axes='[1]')} k = Unsqueeze(n, zero)"
+    loop = LOOP.format("3,4", inner).replace("float[?,?] k", "float[] k")
+    model = parse(
+        f"g (float[3,4] x) => (float[] y) {{ y = {loop} }}", turns=2, zero=[0], eps=1e-5, two=2.0
+    )
+    for target in TARGETS:
+        result = normonnx.optimize(model, target)
+        assert result.model == model
+
+
+def test_a_sequence_whose_elements_are_not_as_declared():
+    body = f"a = SequenceAt(xs, first) {standardize('a', 'y', '[0,1]')}"
+    model = parse(
+        f"g (seq(float[1,8]) xs) => (float[?,?] y) {{ {body} }}", first=0, eps=1e-5, two=2.0
+    )
+    assert_same_everywhere(model, {"xs": [noise(3, 8)]})
+
+
+def test_a_scan_body_that_declares_no_shapes():
+    body = f"b (float[] z) => (float[] o) {{ {standardize('z', 'o', '[1]')} }}"
+    text = f"g (float[3,4,4,4] x) => (float[] y) {{ y = Scan<num_scan_inputs=1, body={body}>(x) }}"
+    assert_same_everywhere(parse(text, 13, eps=1e-5, two=2.0), {"x": noise(3, 4, 4, 4)})
+
+
+@pytest.mark.parametrize("samples", [(3, 3), (3, 1)])
+def test_a_scale_per_sample_whose_batch_only_has_the_same_name(samples):
+    body = f"{standardize(axes='[2]')} y = Mul(n, style)"
+    model = model_of(body, "N,4,5", inputs=", float[N,4,1] style")
+    feeds = {"x": noise(samples[0], 4, 5), "style": noise(samples[1], 4, 1)}
+    assert op_counts(optimized(model, "kernels", feeds).model) == {"Reshape": 1, "AdaIN": 1}
+
+
+def test_only_a_size_that_may_be_zero_is_guarded():
+    for source, guards in (("Relu(x)", 1), ("Conv(x, w)", 0)):
+        body = f"a = {source} {standardize('a', axes='[2,3]')} {AFFINE}"
+        model = model_of(body, "N,4,H,W", w=noise(4, 4, 1, 1), s=noise(4, 1, 1), b=noise(4, 1, 1))
+        counts = op_counts(optimized(model).model)
+        assert (counts["InstanceNormalization"], counts["If"]) == (1, guards)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose<perm=[1,0,2]>(x) k = Mul(t, s) y = MatMul(k, w)",
+        "t = Transpose<perm=[1,2,0]>(x) k = Mul(t, s) i = Identity(k) y = MatMul(i, w)",
+        "t = Transpose<perm=[1,0,2]>(x) k = MatMul(t, w) u = Add(k, b) y = Mul(u, s)",
+        f"{standardize()} d = Dropout(n) t = Transpose<perm=[1,0,2]>(d) y = MatMul(t, w)",
+    ],
+)
+def test_nothing_changes_beside_the_float16_transpose_that_crashes_onnx_runtime(body):
+    model = model_of(body, dtype="float16", w=noise(4, 4).astype(np.float16))
+    for target in TARGETS:
+        assert normonnx.optimize(model, target).model == model
+
+
+@pytest.mark.parametrize(("mean", "deviation"), [(250, 1e-2), (3, 1e-4), (0.5, 1e-5)])
+@pytest.mark.parametrize("rest", ["Identity(d)", "Mul(d, half)", "Div(d, wide)"])
+def test_a_shift_that_cancels_digits_is_not_folded_forward(mean, deviation, rest):
+    text = (
+        f"g (float[N,3,H,W] x) => (float[N,4,?,?] y) {{ d = Sub(x, m) k = {rest} y = Conv(k, w) }}"
+    )
+    model = parse(text, m=np.full((3, 1, 1), float(mean)), w=noise(4, 3, 5, 5), half=0.5, wide=99.0)
+    x = (noise(1, 3, 8, 8) * deviation + mean).astype(np.float32)
+    for target in TARGETS:
+        optimized(model, target, {"x": x})

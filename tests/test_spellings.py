@@ -1,17 +1,13 @@
 import numpy as np
-from hypothesis import HealthCheck, given, reject, settings
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from spellings import mutants, spellings
-from support import EXAMPLES, TARGETS, assert_close, op_counts, optimized, run
+from support import TARGETS, assert_close, op_counts, optimized, run, seeded
 
 import normonnx
 
-seeded = settings(
-    max_examples=EXAMPLES, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
-)
 
-
-@seeded
+@seeded()
 @given(spellings())
 def test_every_spelling_reaches_a_kernel(spelling):
     result = optimized(spelling.model, "kernels", spelling.feeds, tolerance=5e-5)
@@ -21,14 +17,14 @@ def test_every_spelling_reaches_a_kernel(spelling):
     assert not left & {"ReduceMean", "ReduceSum", "GlobalAveragePool", "Sqrt", "Pow", "Transpose"}
 
 
-@seeded
+@seeded()
 @given(spellings(), st.sampled_from(["standard", "primitives"]))
 def test_every_spelling_keeps_its_result_in_standard_ops(spelling, target):
     result = optimized(spelling.model, target, spelling.feeds, tolerance=5e-5)
     assert result.report.entries[0].kind != "near-miss"
 
 
-@settings(seeded, max_examples=3 * EXAMPLES)
+@seeded(3)
 @given(mutants(), st.sampled_from(TARGETS))
 def test_no_mutant_changes_its_output_even_without_probes(mutant, target):
     try:

@@ -22,7 +22,7 @@ from normonnx.errors import InputError
 from normonnx.files import PathLike, Sources
 from normonnx.graph.load import Model
 from normonnx.graph.save import save
-from normonnx.sizes import Shape, symbol
+from normonnx.sizes import Shape, Symbol, symbol
 from normonnx.tensors import FLOAT_TYPES, Tensor
 
 if TYPE_CHECKING:
@@ -95,7 +95,8 @@ def _model(
     if unknown := sorted(options.keys() - Request.__dataclass_fields__.keys()):
         raise InputError(f"unknown option {unknown[0]!r}")
     shape: Shape = tuple(
-        dim if isinstance(dim, int) else symbol(dim or f"?{axis}") for axis, dim in enumerate(dims)
+        dim if isinstance(dim, int) else symbol(Symbol(dim or "?", axis))
+        for axis, dim in enumerate(dims)
     )
     norm, x = Request(**options).norm(kind, shape), Tensor(f"{prefix}x", dtype, shape)
     if form is Form.CUSTOM and (reason := why_no_kernel(norm, x)):
@@ -126,7 +127,8 @@ def _model(
         producer_name="normonnx",
         producer_version=version("normonnx"),
     )
-    add_functions(model)
+    may_be_empty = norm.may_reduce_nothing(shape)
+    add_functions(model, {node.op_type for node in b.nodes if may_be_empty})
     return model
 
 

@@ -24,6 +24,7 @@ from normonnx.passes.report import HARD_SWISH, NEAR_MISS, Action, Entry, Report
 from normonnx.passes.rewriter import LOWEST_OPSET, Rewriter
 from normonnx.progress import track
 from normonnx.recognize.affine import STORED_OPS
+from normonnx.recognize.custom import ops_that_may_reduce_nothing
 from normonnx.recognize.find import find_norms
 
 if TYPE_CHECKING:
@@ -107,7 +108,8 @@ def run_passes(model: Model, settings: Settings) -> Result:
             f"the model has opset {graph.opset}: optimize it with --opset {LOWEST_OPSET} or later"
         )
     _rewrite(Rewriter(graph, report, settings.check), settings)
-    add_functions(graph.finish().proto)
+    guarded = ops_that_may_reduce_nothing(graph)
+    add_functions(graph.finish().proto, guarded)
     report.nodes_after = _count_nodes(model)
     return Result(model, report)
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from normonnx.errors import InputError
+from normonnx.graph.functions import walk
 from normonnx.tensors import FLOAT32, Formula, Operand, Tensor
 
 #: `Constant` takes a plain number from this opset on.
@@ -106,6 +108,26 @@ class Builder:
             return self.op("Slice", vector, starts=[start], ends=[end])
         return self.op("Slice", vector, self.ints([start]), self.ints([end]))
 
+    def names_read(self) -> set[str]:
+        return {name for node in walk(self.nodes) for name in node.input}
+
+    def unless_empty(self, x: str, y: str, first: int) -> str:
+        """Move the nodes that make `y`, from number `first` on, into an If that skips an empty x.
+
+        On an empty axis, ONNX Runtime's norm ops fail, and InstanceNormalization crashes.
+        """
+        guarded = self.nodes[first:]
+        same = self.op("Identity", x)
+        branches = {
+            name: helper.make_graph(nodes, name, [], [onnx.ValueInfoProto(name=result)])
+            for name, nodes, result in (
+                ("then_branch", guarded, y),
+                ("else_branch", self.nodes[-1:], same),
+            )
+        }
+        del self.nodes[first:]
+        return self.op("If", self.op("Cast", self.op("Size", x), to=TensorProto.BOOL), **branches)
+
     def rename(self, result: str, name: str) -> None:
         """Give the tensor `result` its final name."""
         if not any(result in node.output for node in self.nodes):
@@ -134,7 +156,8 @@ class FunctionBuilder(Builder):
     knows_settings = False
 
     def __init__(self, opset: int) -> None:
-        super().__init__(opset, lambda stem: f"{stem}_{len(self.nodes)}")
+        numbers = itertools.count()
+        super().__init__(opset, lambda stem: f"{stem}_{next(numbers)}")
         self.attributes: dict[str, None] = {}
 
     def constant(self, value: Any, dtype: Any, stem: str = "constant") -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -26,8 +27,11 @@ _END = 1024
 _TAKE_PER_SAMPLE = ("AdaIN", "GroupNorm", "ChannelsLastGroupNorm")
 
 
-def add_functions(model: onnx.ModelProto) -> None:
-    """Give the model a function for each custom op that it uses and has none for."""
+def add_functions(model: onnx.ModelProto, guarded: Container[str] = ()) -> None:
+    """Give the model a function for each custom op that it uses and has none for.
+
+    `guarded` names the ops whose statistics may be taken over an empty axis.
+    """
     graphs = (model.graph, *model.functions)
     nodes = [
         node
@@ -44,9 +48,12 @@ def add_functions(model: onnx.ModelProto) -> None:
         model.opset_import.add(domain="", version=(opset := 13))
     if all(each.domain != ops.DOMAIN for each in model.opset_import):
         model.opset_import.add(domain=ops.DOMAIN, version=ops.VERSION)
+    for function in model.functions:
+        if function.domain == ops.DOMAIN and function.name in guarded:
+            function.CopyFrom(function_for(ops.OPS[function.name], opset, True))
     present = {function.name for function in model.functions if function.domain == ops.DOMAIN}
     for name in sorted({node.op_type for node in nodes} - present):
-        model.functions.append(function_for(ops.OPS[name], opset))
+        model.functions.append(function_for(ops.OPS[name], opset, name in guarded))
     for node in nodes:
         _add_tensor_copies(node, function_for(ops.OPS[node.op_type], opset))
     raise_ir_version(model, _FUNCTIONS_IR_VERSION)
@@ -63,7 +70,7 @@ def raise_ir_version(model: onnx.ModelProto, version: int) -> None:
 
 
 @cache
-def function_for(op: ops.CustomOp, opset: int) -> onnx.FunctionProto:
+def function_for(op: ops.CustomOp, opset: int, is_guarded: bool = False) -> onnx.FunctionProto:
     b = FunctionBuilder(opset)
     channels = symbol("C")
     parameters = {name: Tensor(name, FLOAT32, (channels,)) for name in op.parameters}
@@ -81,9 +88,10 @@ def function_for(op: ops.CustomOp, opset: int) -> onnx.FunctionProto:
         activation=op.activation,
     )
     if op.kind in OVER_AXES:
-        results = framed(b, norm, Tensor("X"), FLOAT32, _over_axes)
+        results = framed(b, norm, Tensor("X"), FLOAT32, partial(_over_axes, is_guarded))
     else:
-        results = [b.op("Reshape", _over_three_axes(b, norm), b.op("Shape", "X"))]
+        y = b.op("Reshape", _over_three_axes(b, norm), b.op("Shape", "X"))
+        results = [b.unless_empty("X", y, 0) if is_guarded else y]
     outputs = ["Y", "sum"][: len(results)]
     for result, name in zip(results, outputs, strict=True):
         b.rename(result, name)
@@ -93,11 +101,12 @@ def function_for(op: ops.CustomOp, opset: int) -> onnx.FunctionProto:
     return helper.make_function(ops.DOMAIN, op.name, inputs, outputs, b.nodes, opsets, attributes)
 
 
-def _over_axes(site: Site) -> str:
+def _over_axes(is_guarded: bool, site: Site) -> str:
+    b, x, first = site.b, site.x.name, len(site.b.nodes)
     # This Reshape copies nothing. It keeps the Cast out of ONNX Runtime's own fusion of the body.
-    b = site.b
-    same = b.op("Reshape", site.x.name, b.op("Mul", b.op("Shape", "X"), b.ints([0])))
-    return arithmetic(replace(site, x=replace(site.x, name=same)))
+    same = b.op("Reshape", x, b.op("Mul", b.op("Shape", x), b.ints([0])))
+    y = arithmetic(replace(site, x=replace(site.x, name=same)))
+    return b.unless_empty(x, y, first) if is_guarded else y
 
 
 def _over_three_axes(b: FunctionBuilder, norm: Norm) -> str:

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import onnx
 
+from normonnx import ops
 from normonnx.errors import ModelError
 from normonnx.graph import functions
-from normonnx.graph.annotations import drop_stale_sizes
+from normonnx.graph.annotations import declare_hidden_shapes, keep_only_facts
 from normonnx.graph.constants import Constants
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Node, Scope, Value, in_order
 from normonnx.graph.order import defined_names, topological
-from normonnx.graph.shapes import Shapes, numpy_type
+from normonnx.graph.shapes import ShapeInference, numpy_type
 from normonnx.graph.weights import subgraphs
 
 #: How deep subgraphs and function calls may be nested, together.
@@ -46,7 +47,7 @@ class Graph:
         for function in self._functions.values():
             for each in function.opset_import:
                 self.opsets.setdefault(_domain(each), each.version)
-        self._shapes = Shapes(self.opsets, self.constants)
+        self._shapes = ShapeInference(self.opsets, self.constants)
         self._names = _all_names(proto.graph)
         self._next_suffix: dict[str, int] = {}
         self._calls: list[_Call] = []
@@ -105,7 +106,7 @@ class Graph:
         """
         first = at or in_order(old)[0]
         scope = first.scope
-        gone = self.unneeded(old, {name for node in new for name in node.input})
+        gone = self.unneeded(old, {name for node in functions.walk(new) for name in node.input})
         for node in gone:
             del node.scope.nodes[node]
             self._edited.add(node)
@@ -116,6 +117,8 @@ class Graph:
                 value.readers.pop(node, None)
                 if value.initializer is not None and value.is_constant:
                     self._dropped.add(value)
+        if any(node.domain == ops.DOMAIN for node in new):
+            self.opsets.setdefault(ops.DOMAIN, ops.VERSION)
         for name, array in data.items():
             self._add_initializer(scope, name, array)
         added = [
@@ -143,7 +146,8 @@ class Graph:
         if close_calls:
             self._close_untouched_calls()
         if self._edited:
-            drop_stale_sizes(self.scopes)
+            keep_only_facts(self.scopes)
+            declare_hidden_shapes(self.scopes)
         proto = self.model.proto
         for scope in reversed(self.scopes):
             unused = {
@@ -178,14 +182,14 @@ class Graph:
         for sparse in proto.sparse_initializer:
             dtype, name = numpy_type(sparse.values.data_type), sparse.values.name
             scope.values[name] = Value(name, dtype, tuple(sparse.dims))
+        fed = []
         for info in proto.input:
             value = scope.values.setdefault(info.name, Value(info.name))
             # Before IR version 4 every initializer is listed as an input, and is still constant.
             if value.initializer is None or self.model.proto.ir_version >= 4:
                 value.is_constant, value.shape = False, None
-                self._shapes.declare_input(value, info.type, scope)
-        if owner:
-            self._shapes.inherit(scope, owner)
+                fed.append(info)
+        self._shapes.enter(scope, fed)
         for index, node in enumerate(topological(proto.node)):
             self._add_or_inline(node, scope, (index,), depth)
         for info in proto.output:

@@ -20,6 +20,8 @@ from normonnx.tensors import Tensor
 
 @dataclass(eq=False, repr=False)
 class Value(Tensor):
+    """Its type and shape are facts: they hold on every input that the model runs on."""
+
     producer: Node | None = None
     #: An ordered set, which includes nodes of inner scopes.
     readers: dict[Node, None] = field(default_factory=dict)
@@ -31,6 +33,10 @@ class Value(Tensor):
     sizes: np.ndarray | None = None
     #: The type of a sequence, map or optional.
     container: onnx.TypeProto | None = None
+    #: Whether onnx infers a size for it that ONNX Runtime may not compute.
+    is_disputed: bool = False
+    #: Whether ONNX Runtime may believe a wrong size of it, and so give that to a `Shape` node.
+    may_be_misjudged: bool = False
 
     @property
     def rank(self) -> int | None:
@@ -106,7 +112,6 @@ class Scope:
         self.values: dict[str, Value] = {}
         self.nodes: dict[Node, None] = {}
         self.outputs: list[Value] = []
-        self.declared = {info.name: info.type for info in (*proto.value_info, *proto.output)}
 
     def find(self, name: str) -> Value | None:
         scope = self

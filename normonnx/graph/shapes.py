@@ -2,12 +2,13 @@
 
 ONNX's own rule is used for most ops. Going node by node adds what its whole-graph inference lacks:
 shapes computed from other shapes, and a rank that is known again after an op that lost it.
-Annotations in the file are often stale. They count only where nothing can be inferred, and only
-for the type and the rank.
+Only facts are kept: what the runtime enforces of the inputs, and what follows from that beyond
+doubt. Of the file's other annotations, only the element types count.
 """
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Sequence
 from functools import cache
@@ -19,10 +20,23 @@ from onnx import helper, numpy_helper
 
 from normonnx import ops
 from normonnx.errors import ModelError
+from normonnx.graph.annotations import claims_unconfirmed_size, element_type
 from normonnx.graph.arithmetic import listed
 from normonnx.graph.constants import MOST_SIZES, Constants
+from normonnx.graph.disputed import disputed_axes, resize_scales
 from normonnx.graph.nodes import Node, Scope, Value
-from normonnx.sizes import Dim, Size, count, is_static, resolve_reshape, symbol
+from normonnx.sizes import (
+    Dim,
+    Size,
+    Symbol,
+    are_named_alike,
+    count,
+    is_static,
+    may_be_zero,
+    renamed,
+    resolve_reshape,
+    symbol,
+)
 
 _SAME_AS_INPUT = {
     *("Abs", "Clip", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu"),
@@ -47,37 +61,56 @@ def schema_of(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
         return None
 
 
-def numpy_type(element_type: int) -> np.dtype | None:
+def numpy_type(data_type: int) -> np.dtype | None:
     try:
-        return helper.tensor_dtype_to_np_dtype(element_type)
+        return helper.tensor_dtype_to_np_dtype(data_type)
     except KeyError:
         return None
 
 
-class Shapes:
+class ShapeInference:
     def __init__(self, opsets: dict[str, int], constants: Constants) -> None:
         self._opsets, self._constants = opsets, constants
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)
         self._inferred: dict[Any, list[onnx.TypeProto | None]] = {}
         self._verified: set[Any] = set()
+        self._declared: dict[Scope, dict[str, onnx.TypeProto]] = {}
+        self._interface: dict[str, onnx.TypeProto] = {}
 
-    def unknown(self) -> Size:
-        return symbol(f"?{next(self._numbers)}")
+    def unknown(self, name: str = "?", is_positive: bool = False) -> Size:
+        return symbol(Symbol(name, next(self._numbers), is_positive))
 
-    def declare_input(self, value: Value, declared: onnx.TypeProto, scope: Scope) -> None:
+    def enter(self, scope: Scope, inputs: Sequence[onnx.ValueInfoProto]) -> None:
+        """Type the inputs of a scope, before any of its nodes."""
+        proto = scope.proto
+        self._declared[scope] = {i.name: i.type for i in (*proto.value_info, *proto.output)}
+        if scope.owner is None:
+            self._interface = {info.name: info.type for info in proto.output}
+        for info in inputs:
+            self._declare_input(scope.values[info.name], info.type, scope)
+        if scope.owner:
+            self._inherit(scope, scope.owner)
+
+    def _declare_input(self, value: Value, declared: onnx.TypeProto, scope: Scope) -> None:
         self._read(value, declared, {})
-        dims = declared.tensor_type.shape.dim
-        names = [dim.dim_param for dim in dims]
-        if scope.owner is not None:
-            self._forget_sizes(value)
+        if value.container is not None:
+            value.container = _shapeless(declared)
+            value.may_be_misjudged = claims_unconfirmed_size(element_type(declared), value)
+        elif scope.owner is not None:
+            # A Loop makes its counter and its condition in the rank that the body declares.
+            is_made = scope.owner.op == "Loop" and value.name in (
+                i.name for i in scope.proto.input[:2]
+            )
+            value.shape = (1,) * (value.rank or 0) if is_made and value.shape is not None else None
         elif value.shape is not None:
+            names = [dim.dim_param for dim in declared.tensor_type.shape.dim]
             # A name such as "?" stands for any size, not for the same size wherever it appears.
             value.shape = tuple(
-                symbol(name) if names.count(name) == 1 and _is_a_name(name) else dim
+                self.unknown(name) if names.count(name) == 1 and _is_a_name(name) else dim
                 for name, dim in zip(names, value.shape, strict=True)
             )
 
-    def inherit(self, body: Scope, owner: Node) -> None:
+    def _inherit(self, body: Scope, owner: Node) -> None:
         """Give the inputs of a Loop or Scan body what the owner's inputs say of them."""
         inner = [body.values[info.name] for info in body.proto.input]
         if owner.op not in ("Loop", "Scan") or len(inner) != len(owner.inputs):
@@ -85,13 +118,29 @@ class Shapes:
         states = len(inner) - owner.attributes.get("num_scan_inputs", 0)
         axes = owner.attributes.get("scan_input_axes")
         for index, (value, outer) in enumerate(zip(inner, owner.inputs, strict=True)):
-            if outer is not None and value.dtype is None:
-                value.dtype = outer.dtype
-            if owner.op == "Scan" and outer is not None and outer.shape:
+            if outer is None:
+                continue
+            value.dtype = outer.dtype if value.dtype is None else value.dtype
+            value.may_be_misjudged = outer.may_be_misjudged
+            if owner.op == "Loop" and index >= 2 and outer.shape is not None:
+                # Assumed here, and proved or withdrawn in `_leave_body`.
+                self._assign(value, [None] * len(outer.shape))
+            elif owner.op == "Scan" and outer.shape:
                 dims = list(outer.shape)
                 if index >= states:
                     del dims[(axes[index - states] if axes else 0) % len(dims)]
                 value.shape = tuple(dims)
+
+    def _forget_ranks(self, body: Scope) -> None:
+        """Infer a body again, with nothing assumed of its states or those of the bodies in it."""
+        first = 2 if body.owner and body.owner.op == "Loop" else 0
+        for info in body.proto.input[first:]:
+            body.values[info.name].shape = None
+        for node in body.ordered():
+            for inner in node.bodies:
+                self._forget_ranks(inner)
+            self.infer(node)
+            self._constants.mark(node)
 
     def infer(self, node: Node) -> None:
         schema = self._verify(node)
@@ -113,16 +162,74 @@ class Shapes:
                 node.output.dtype = node.inputs[-1] and node.inputs[-1].dtype
         elif schema and first and node.op in _BROADCASTING:
             node.output.dtype = first.dtype
-            self._assign(node.output, _broadcast(first.shape, node.inputs[1].shape))
+            self._assign(node.output, self._broadcast(first.shape, node.inputs[1].shape))
         elif schema and not node.bodies:
             self._ask_onnx(node, schema)
             self._refine(node)
+            self._drop_disputed_sizes(node)
+            self._mark_positive_sizes(node)
+        read = [*node.inputs, *(value for body in node.bodies for value in body.outputs)]
+        is_misled = any(value and value.may_be_misjudged for value in read)
         for value in outputs:
-            if value.shape is None and value.name in node.scope.declared:
-                dtype = value.dtype
-                self._read(value, node.scope.declared[value.name], {})
-                value.dtype = value.dtype if dtype is None else dtype
-                self._forget_sizes(value)
+            value.may_be_misjudged |= is_misled
+            if value.name in self._declared[node.scope]:
+                self._read_annotation(value, node.scope)
+
+    def _read_annotation(self, value: Value, scope: Scope) -> None:
+        declared = self._declared[scope][value.name]
+        if value.dtype is None and value.container is None:
+            value.dtype = numpy_type(declared.tensor_type.elem_type)
+            value.container = _shapeless(declared)
+        # Other annotations are dropped where they could mislead. The model's interface stays.
+        if scope.owner is None and value.name in self._interface:
+            value.may_be_misjudged |= claims_unconfirmed_size(self._interface[value.name], value)
+
+    def _drop_disputed_sizes(self, node: Node) -> None:
+        axes = disputed_axes(node, self._constants)
+        if not axes:
+            return
+        inferred = node.output.shape or ()
+        declared = self._declared[node.scope].get(node.output.name, onnx.TypeProto())
+        claims = [dim.dim_value for dim in declared.tensor_type.shape.dim]
+        # Where the file contradicts onnx, ONNX Runtime believes neither.
+        is_overruled = len(claims) == len(inferred) and all(
+            claims[axis] not in (0, inferred[axis]) for axis in axes
+        )
+        shape = list(inferred)
+        for axis in axes:
+            shape[axis] = self.unknown(is_positive=inferred[axis] not in (0, 1))
+        for value in filter(None, node.outputs):
+            value.is_disputed, value.may_be_misjudged = True, not is_overruled
+            value.shape = tuple(shape)
+
+    def _mark_positive_sizes(self, node: Node) -> None:
+        """Most norms follow a Conv, and so need no guard against an empty input."""
+        if not node.outputs or not node.output or is_static(node.output.shape or ()):
+            return
+        shape = list(node.output.shape or ())
+        for axis, size in enumerate(shape):
+            is_new = all(size not in (value.shape or ()) for value in node.inputs if value)
+            if (
+                isinstance(size, Size)
+                and may_be_zero(size)
+                and is_new
+                and self._is_never_empty(node, axis)
+            ):
+                shape[axis] = self.unknown(is_positive=True)
+        node.output.shape = tuple(shape)
+
+    def _is_never_empty(self, node: Node, axis: int) -> bool:
+        if node.op in ("Conv", "ConvTranspose"):
+            return axis >= 2
+        if node.op in ("Resize", "Upsample"):
+            grows = (resize_scales(node, self._constants) or {}).get(axis, 0) >= 1
+        elif node.op == "Pad":
+            pads = listed(node.attributes, "pads", self._constants.get(node.input(1)))
+            grows = pads is not None and min(pads, default=0) >= 0
+        else:
+            grows = node.op in ("Concat", "DepthToSpace")
+        before = node.inputs[0].shape or () if grows else ()
+        return axis < len(before) and not may_be_zero(before[axis])
 
     def _verify(self, node: Node) -> onnx.defs.OpSchema | None:
         """The node's schema. Passes rely on a standard node having the inputs that it requires."""
@@ -140,7 +247,8 @@ class Shapes:
         types = tuple((each.name, each.type) for each in node.proto.attribute)
         signature = node.op, given, types, bool(node.outputs and node.output)
         if signature not in self._verified:
-            if problem := _violation(node, schema):
+            is_known = schema.since_version <= version <= onnx.defs.onnx_opset_version()
+            if problem := _violation(node, schema, is_known and node.op not in _RUNTIME_ONLY):
                 raise ModelError(f"node {node.label!r} is not a valid {node.op}: {problem}")
             self._verified.add(signature)
         return schema
@@ -173,8 +281,8 @@ class Shapes:
         is_small = value.is_constant and len(shape or ()) < 2 and count(shape or ()) <= MOST_SIZES
         data = self._constants.get(value) if is_small else None
         container = value.container and value.container.SerializeToString()
-        element_type = 0 if value.dtype is None else helper.np_dtype_to_tensor_dtype(value.dtype)
-        return element_type, shape, None if data is None else data.tobytes(), container
+        data_type = 0 if value.dtype is None else helper.np_dtype_to_tensor_dtype(value.dtype)
+        return data_type, shape, None if data is None else data.tobytes(), container
 
     def _infer_with_onnx(
         self, node: Node, schema: onnx.defs.OpSchema, inputs: Sequence[Any]
@@ -189,12 +297,12 @@ class Shapes:
         types, data = {"": onnx.TypeProto()}, {}
         for name, described in zip(local.input, inputs, strict=True):
             if described:
-                element_type, shape, content, container = described
-                types[name] = helper.make_tensor_type_proto(element_type, shape)
+                data_type, shape, content, container = described
+                types[name] = helper.make_tensor_type_proto(data_type, shape)
                 if container:
                     types[name].ParseFromString(container)
                 if content is not None:
-                    array = np.frombuffer(content, numpy_type(element_type)).reshape(shape)
+                    array = np.frombuffer(content, numpy_type(data_type)).reshape(shape)
                     data[name] = numpy_helper.from_array(array, name)
         opsets = [helper.make_opsetid(*item) for item in self._opsets.items()]
         try:
@@ -220,7 +328,7 @@ class Shapes:
                 allow_zero = node.attributes.get("allowzero", 0)
                 self._assign(output, resolve_reshape(first.shape, target, allow_zero))
             else:
-                self._assign(output, _broadcast(first.shape, target))
+                self._assign(output, self._broadcast(first.shape, target))
         elif node.op == "Flatten" and first.shape is not None:
             axis = node.attributes.get("axis", 1)
             output.shape = count(first.shape[:axis]), count(first.shape[axis:])
@@ -244,7 +352,7 @@ class Shapes:
     def _merge_branches(self, node: Node) -> None:
         for value, *results in zip(node.outputs, *(b.outputs for b in node.bodies), strict=False):
             if value and results:
-                value.dtype, value.container = results[0].dtype, results[0].container
+                value.dtype, value.container = results[0].dtype, _shapeless(results[0].container)
                 shapes = [result.shape for result in results]
                 if len({result.rank for result in results}) == 1 and shapes[0] is not None:
                     columns = zip(*shapes, strict=True)
@@ -254,11 +362,15 @@ class Shapes:
         """The outputs of a Loop or Scan get types and ranks. Sizes may change with each turn."""
         skipped, scanned = node.op == "Loop", node.attributes.get("num_scan_inputs", 0)
         initial = node.inputs[2 * skipped : len(node.inputs) - scanned]
+        states = [body.values[info.name] for info in body.proto.input[2 * skipped :]]
+        turns = zip(states[: len(initial)], body.outputs[skipped:], strict=False)
+        if skipped and any(state.rank not in (None, after.rank) for state, after in turns):
+            self._forget_ranks(body)
         rows = itertools.zip_longest(node.outputs, body.outputs[skipped:], initial)
         for index, (value, result, start) in enumerate(rows):
             if not value or not result:
                 continue
-            value.dtype, value.container = result.dtype, result.container
+            value.dtype, value.container = result.dtype, _shapeless(result.container)
             is_stacked = index >= len(initial)
             is_steady = is_stacked or (start and start.rank == result.rank)
             if result.rank is not None and is_steady and self._opsets.get("", 0) >= 9:
@@ -266,7 +378,7 @@ class Shapes:
 
     def _read(self, value: Value, type_: onnx.TypeProto, sizes: dict[str, Size]) -> None:
         if not type_.HasField("tensor_type"):
-            value.container = type_ if type_.WhichOneof("value") else None
+            value.container = _shapeless(type_, keep_rank=True)
             return
         value.dtype = numpy_type(type_.tensor_type.elem_type)
         if type_.tensor_type.HasField("shape"):
@@ -278,8 +390,27 @@ class Shapes:
             ]
             self._assign(value, dims)
 
-    def _forget_sizes(self, value: Value) -> None:
-        self._assign(value, None if value.shape is None else [None] * len(value.shape))
+    def _broadcast(
+        self, left: Sequence[Any] | None, right: Sequence[Any] | None
+    ) -> list[Any] | None:
+        if left is None or right is None:
+            return None
+        pairs = itertools.zip_longest(reversed(left), reversed(right), fillvalue=1)
+        return [self._larger(a, b) for a, b in pairs][::-1]
+
+    def _larger(self, left: Dim | None, right: Dim | None) -> Dim | None:
+        if left == 1 or left == right:
+            return right
+        if right == 1 or isinstance(left, int):
+            return left
+        if isinstance(right, int):
+            return right
+        if left is None or right is None:
+            return None
+        is_positive = not may_be_zero(left) and not may_be_zero(right)
+        if are_named_alike(left, right):
+            return renamed(left, lambda each: Symbol(each.name, next(self._numbers), is_positive))
+        return self.unknown(is_positive=is_positive)
 
     def _assign(self, value: Value, dims: Sequence[Dim | None] | None) -> None:
         if dims is not None:
@@ -298,19 +429,21 @@ def _is_a_name(text: Any) -> bool:
     return is_word and text.lower() not in ("none", "unk", "unknown", "dynamic")
 
 
-def _broadcast(left: Sequence[Any] | None, right: Sequence[Any] | None) -> list[Any] | None:
-    if left is None or right is None:
+def _shapeless(container: onnx.TypeProto | None, keep_rank: bool = False) -> onnx.TypeProto | None:
+    """The type of a sequence, a map or an optional without its elements' sizes. Otherwise None."""
+    if container is None or container.WhichOneof("value") in (None, "tensor_type"):
         return None
-    dims = []
-    for a, b in itertools.zip_longest(reversed(left), reversed(right), fillvalue=1):
-        if a == 1 or b == 1 or a == b:
-            dims.append(b if a == 1 else a)
-        else:
-            dims.append(next((dim for dim in (a, b) if isinstance(dim, int)), None))
-    return dims[::-1]
+    container = copy.deepcopy(container)
+    element = element_type(container)
+    if element.HasField("tensor_type"):
+        for dim in element.tensor_type.shape.dim:
+            dim.Clear()
+        if not keep_rank:
+            element.tensor_type.ClearField("shape")
+    return container
 
 
-def _violation(node: Node, schema: onnx.defs.OpSchema) -> str | None:
+def _violation(node: Node, schema: onnx.defs.OpSchema, is_known: bool) -> str | None:
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
         return f"it has {len(node.inputs)} inputs"
@@ -321,6 +454,9 @@ def _violation(node: Node, schema: onnx.defs.OpSchema) -> str | None:
     if is_needed and not (node.outputs and (node.output or schema.max_output > 5)):
         return "it has no output"
     given = {attribute.name: attribute.type for attribute in node.proto.attribute}
+    for name in given.keys() - schema.attributes.keys() if is_known else ():
+        if not name.startswith("__"):
+            return f"it has no attribute {name} at this opset"
     for name, formal_attribute in schema.attributes.items():
         if name not in given and formal_attribute.required:
             return f"its attribute {name} is missing"

@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 
 from normonnx.emit.builder import Builder
+from normonnx.graph.arithmetic import MOVES
+from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value, in_order
 from normonnx.passes.linear import Linear, Refusal, folded, read_linear, why_fixed
 from normonnx.passes.probe import Probe
@@ -29,9 +31,10 @@ from normonnx.tensors import HALF_TYPES
 
 #: The most elements of a shared weight that is copied for the sake of a fold.
 LARGEST_COPY = 2**22
-#: The largest `Affine.offset` that is moved behind a multiplication, in full and half precision.
-LARGEST_OFFSET, LARGEST_HALF_OFFSET = 256, 4
-CANCELLATION = "it cancels a large mean, and folding that would lose precision"
+#: The largest mean that is moved behind a multiplication, in deviations. The second holds in half
+#: precision, and where no variance says what a deviation is.
+LARGEST_OFFSET, LARGEST_SMALL_OFFSET = 64, 4
+CANCELLATION = "it may cancel a large mean, and folding that would lose precision"
 
 #: Why the chain that holds a node was not folded.
 Objections = dict[Node, str]
@@ -84,7 +87,7 @@ def _fold_forward(rewriter: Rewriter, objections: Objections) -> None:
                     longer.nodes[0], f"the {layer.node.op} after it reads padding"
                 )
                 break
-            if cancels(longer):
+            if cancels(rewriter.graph, longer):
                 objections.setdefault(longer.nodes[0], CANCELLATION)
                 break
             # A MatMul with no bias would need an Add for the shift, so one node gains nothing.
@@ -95,8 +98,36 @@ def _fold_forward(rewriter: Rewriter, objections: Objections) -> None:
             _attempt(rewriter, _Fold(layer, chain, True, views), objections)
 
 
-def cancels(chain: Affine) -> bool:
-    return chain.offset > (LARGEST_HALF_OFFSET if chain.x.dtype in HALF_TYPES else LARGEST_OFFSET)
+def cancels(graph: Graph, chain: Affine) -> bool:
+    """Whether the chain may keep digits that one multiplication and one addition would lose."""
+    first = chain.nodes[0]
+    has_variance = first.op in STORED_OPS and "MeanOnly" not in first.op
+    has_variance = has_variance or bool(
+        (m := as_norm(graph, chain)) and "var" in m.norm.parameters and m.has_true_statistics
+    )
+    if chain.x.dtype in HALF_TYPES:
+        return chain.offset > LARGEST_SMALL_OFFSET
+    if has_variance:
+        return chain.offset > LARGEST_OFFSET
+    # The user's own data is exact, and may lie as close to its mean as it likes.
+    if _is_given(chain.x) and chain.shift.any() and _is_exact(graph, first):
+        return True
+    return chain.offset > (LARGEST_SMALL_OFFSET if _is_exact(graph, first) else LARGEST_OFFSET)
+
+
+def _is_given(value: Value) -> bool:
+    """Whether this is an input of the model, at most rearranged or cast."""
+    while value.producer and value.producer.op in (*MOVES, "Cast", "Split", "Pad", "Dropout"):
+        value = value.producer.inputs[0]
+    return value.producer is None
+
+
+def _is_exact(graph: Graph, node: Node) -> bool:
+    """Whether the node can keep every digit of an input that lies close to its mean."""
+    if node.op not in ("Mul", "Div"):
+        return True
+    step = read_step(graph, node)
+    return step is None or bool((np.abs(np.frexp(step.scale)[0]) == 0.5).all())
 
 
 def entries_for(rewriter: Rewriter, chain: Affine, action: Action, detail: str) -> list[Entry]:

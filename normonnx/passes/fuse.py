@@ -12,8 +12,9 @@ from normonnx.emit.builder import Builder
 from normonnx.emit.custom import emit_custom, why_no_kernel
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.standard import FIRST_OPSET, emit_standard, why_no_op
+from normonnx.graph.functions import walk
 from normonnx.graph.graph import Graph
-from normonnx.graph.nodes import Node, Value
+from normonnx.graph.nodes import Node
 from normonnx.norm import OVER_AXES, Norm
 from normonnx.passes.probe import Probe
 from normonnx.passes.report import Action
@@ -21,10 +22,11 @@ from normonnx.passes.rewriter import Rewriter, Verdict, outcome
 from normonnx.recognize import rules
 from normonnx.recognize.match import Match
 from normonnx.recognize.regions import NO_EPSILON
-from normonnx.sizes import Size, symbol
-from normonnx.tensors import FLOAT16, Tensor
+from normonnx.sizes import Size, Symbol, symbol
+from normonnx.tensors import Tensor
 
 Emitter = Callable[[Builder, Norm, Tensor], list[str]]
+_FAIL_IF_EMPTY = rules.NORM_OPS.keys() - {"BatchNormalization"}
 _TRAINING = "it is in training mode"
 
 
@@ -67,7 +69,7 @@ def _to_standard(rewriter: Rewriter, match: Match, group_op: bool) -> Verdict:
     # GroupNormalization is not brought in unasked, and is not taken away either.
     keeps_op = group_op or "GroupNormalization" in old_ops
     b = emitted(rewriter, match, partial(emit_standard, group_op=keeps_op))
-    new_ops = sorted({node.op_type for node in b.nodes} & rules.NORM_OPS.keys())
+    new_ops = sorted({node.op_type for node in walk(b.nodes)} & rules.NORM_OPS.keys())
     if _is_custom(match):
         return outcome(rewrite(rewriter, match, b), Action.LOWERED, "to standard ops")
     is_gain = not old_ops.isdisjoint(rules.REDUCTIONS) or "SimplifiedLayerNormalization" in old_ops
@@ -81,7 +83,12 @@ def emitted(rewriter: Rewriter, match: Match, emit: Emitter) -> Builder:
     """The new nodes, with the names of the old outputs."""
     b, x = rewriter.builder(match.label), _input_type(match)
     x.name = b.tensor(match.x, x.dtype)
+    first = len(b.nodes)
     y, *sums = emit(b, match.norm, x)
+    if _needs_guard(match, b):
+        if sums:
+            return emitted(rewriter, match, emit_primitives)
+        y = b.unless_empty(x.name, y, first)
     b.rename(y, match.output.name)
     total = match.residual.output if match.residual else (match.nodes[-1].outputs[1:] or [None])[0]
     if (
@@ -97,9 +104,14 @@ def emitted(rewriter: Rewriter, match: Match, emit: Emitter) -> Builder:
 
 
 def rewrite(rewriter: Rewriter, match: Match, b: Builder) -> str | None:
-    if _may_crash_runtime(match.output):
-        return "ONNX Runtime would crash on the float16 Transpose and MatMul after it"
     return rewriter.replace(_ends(match), b, _probe(match), protect=True)
+
+
+def _needs_guard(match: Match, b: Builder) -> bool:
+    """Whether the new nodes bring in an op that fails on an empty axis, and one may be empty."""
+    old_ops, new_ops = {node.op for node in match.nodes}, {node.op_type for node in b.nodes}
+    is_new = old_ops.isdisjoint(_FAIL_IF_EMPTY) and not new_ops.isdisjoint(_FAIL_IF_EMPTY)
+    return is_new and match.norm.may_reduce_nothing(match.x.shape)
 
 
 def _ends(match: Match) -> list[Node]:
@@ -108,7 +120,7 @@ def _ends(match: Match) -> list[Node]:
 
 
 def _going(graph: Graph, match: Match, b: Builder) -> set[Node]:
-    return graph.unneeded(_ends(match), {name for node in b.nodes for name in node.input})
+    return graph.unneeded(_ends(match), b.names_read())
 
 
 def _probe(match: Match) -> Probe:
@@ -117,7 +129,7 @@ def _probe(match: Match) -> Probe:
     shape = traces[0].shape if traces else root.shape
     if shape is None:
         ranks = [len(each.shape or ()) for each in norm.parameters.values()]
-        shape = tuple(symbol(f"?axis{axis}") for axis in range(max(-norm.axes[0], *ranks)))
+        shape = tuple(symbol(Symbol("?", -axis)) for axis in range(max(-norm.axes[0], *ranks)))
     data = [each for each in match.inputs if each is norm.parameters.get("residual")]
     data += [match.source if match.residual else root]
     sizes = {size: number for trace in traces for size, number in trace.implied.items()}
@@ -157,15 +169,3 @@ def _is_in_training_mode(match: Match) -> bool:
     """Whether the op is batch norm of the input as it comes, and not another norm of a view."""
     is_plain = match.norm.kind is Kind.BATCH and not match.norm.has_stored_statistics
     return is_plain and any(node.op == "BatchNormalization" for node in match.nodes)
-
-
-def _may_crash_runtime(y: Value) -> bool:
-    """ONNX Runtime crashes at load on a cast to float16, a Transpose of the batch, and a MatMul."""
-    rank = y.rank or 0
-    inner = list(range(1, rank - 1))
-    return (y.dtype == FLOAT16 and rank > 2) and any(
-        node.op == "Transpose"
-        and node.attributes.get("perm") in ([*inner, 0, rank - 1], [*inner, rank - 1, 0])
-        and any(reader.op == "MatMul" for reader in node.output.readers)
-        for node in y.readers
-    )

@@ -67,11 +67,11 @@ def _settle_norm(
     is_lowering = rewriter.target is Target.PRIMITIVES
     if is_lowering and not chain.has_norm_op:
         verdict = Action.KEPT, "already arithmetic"
-    elif is_lowering and _can_merge(chain):
+    elif is_lowering and _can_merge(rewriter, chain):
         verdict = outcome(_merge(rewriter, chain, _scale_and_shift), Action.LOWERED, "to Mul, Add")
     elif len(chain.nodes) > 1 and match and match.norm.kind is Kind.MEAN_ONLY:
         verdict = _mean_only(rewriter, match, why) if may_merge else (Action.LEFT, why)
-    elif len(chain.nodes) > 1 and may_merge and _can_merge(chain):
+    elif len(chain.nodes) > 1 and may_merge and _can_merge(rewriter, chain):
         verdict = outcome(_merge(rewriter, chain, _batch_norm), Action.FUSED, _MERGED)
     elif chain.has_norm_op:
         for node in chain.nodes:
@@ -79,14 +79,14 @@ def _settle_norm(
                 _settle_op(rewriter, node, why)
         return
     else:
-        verdict = Action.LEFT, CANCELLATION if cancels(chain) else why
+        verdict = Action.LEFT, CANCELLATION if cancels(rewriter.graph, chain) else why
     rewriter.report.entries += entries_for(rewriter, chain, *verdict)
 
 
 def _settle_affine(rewriter: Rewriter, chain: Affine, why: str, may_merge: bool) -> None:
     """Arithmetic before a Conv takes ONNX Runtime out of its blocked layout. BatchNorm does not."""
     feeds_conv = any(node.op == "Conv" for node in chain.output.readers) and chain.x.rank == 4
-    if may_merge and feeds_conv and len(chain.nodes) > 1 and _can_merge(chain):
+    if may_merge and feeds_conv and len(chain.nodes) > 1 and _can_merge(rewriter, chain):
         verdict = outcome(_merge(rewriter, chain, _batch_norm), Action.FUSED, _MERGED)
     elif why != NO_LAYER and (chain.scale != 1).any() and chain.axis is not None:
         verdict = Action.LEFT, why
@@ -95,10 +95,12 @@ def _settle_affine(rewriter: Rewriter, chain: Affine, why: str, may_merge: bool)
     rewriter.record(Entry.of_nodes(AFFINE, chain.nodes, *verdict))
 
 
-def _can_merge(chain: Affine) -> bool:
+def _can_merge(rewriter: Rewriter, chain: Affine) -> bool:
     # An axis of unknown size may have size 1, which arithmetic broadcasts and a norm op does not.
     has_channels = chain.nodes[0].op in STORED_OPS or isinstance(shape_of(chain.x)[1], int)
-    return has_channels and chain.x.dtype in (FLOAT32, FLOAT64) and not cancels(chain)
+    return (
+        has_channels and chain.x.dtype in (FLOAT32, FLOAT64) and not cancels(rewriter.graph, chain)
+    )
 
 
 def _channels(chain: Affine) -> Dim:

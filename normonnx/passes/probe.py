@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,10 +15,11 @@ import onnx
 
 from normonnx.emit.builder import Builder
 from normonnx.errors import ModelError
+from normonnx.execute.compare import difference
 from normonnx.execute.fragment import FragmentRunner
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value, in_order
-from normonnx.sizes import Shape, Size, substitute, symbols
+from normonnx.sizes import Shape, Size, Symbol, substitute, symbols
 from normonnx.tensors import FLOAT32, is_float, resolution
 
 #: The most elements that a probe's input may have.
@@ -51,6 +54,7 @@ class Prober:
 
     def objection(self, probe: Probe, b: Builder, outputs: Sequence[Value]) -> str | None:
         """None if the new nodes give the same `outputs` as the old ones."""
+        b = _unguarded(b)
         nodes, inputs = self._surroundings(probe, b.nodes, b.data)
         objection = None
         for numbers, shapes in _sizes_to_try(probe, inputs):
@@ -107,7 +111,7 @@ class Prober:
         b: Builder,
         outputs: Sequence[Value],
         inputs: Sequence[Value],
-        numbers: Mapping[str, int],
+        numbers: Mapping[Symbol, int],
         shapes: Mapping[Value, tuple[int, ...]],
     ) -> str | None:
         resized = {
@@ -131,12 +135,12 @@ class Prober:
             views = dict(zip(shared, results[len(names) :], strict=True))
             found = self._runner.run(b.nodes, b.opset, given | views | new_data, names)
             for expected, actual in zip(results, found, strict=False):
-                if difference := _difference(expected, actual, max(_TOLERANCE, 4 * coarsest)):
-                    return f"{_DIFFERS}: {difference}"
+                if how := difference(actual, expected, max(_TOLERANCE, 4 * coarsest)):
+                    return f"{_DIFFERS}: {how}"
         return None
 
     def _known(
-        self, value: Value, numbers: Mapping[str, int], resized: Mapping[tuple, tuple]
+        self, value: Value, numbers: Mapping[Symbol, int], resized: Mapping[tuple, tuple]
     ) -> np.ndarray:
         if value.sizes is None:
             array = self._graph.constants.get(value)
@@ -148,9 +152,20 @@ class Prober:
         return _resized(_as_float32(array), resized)
 
 
+def _unguarded(b: Builder) -> Builder:
+    """The nodes that run on an input that is not empty. See `Builder.unless_empty`."""
+    if not b.nodes or b.nodes[-1].op_type != "If":
+        return b
+    branch = onnx.helper.get_node_attr_value(b.nodes[-1], "then_branch")
+    result = onnx.helper.make_node("Identity", [branch.output[0].name], b.nodes[-1].output)
+    plain = copy.copy(b)
+    plain.nodes = [*b.nodes[:-1], *branch.node, result]
+    return plain
+
+
 def _sizes_to_try(
     probe: Probe, inputs: Sequence[Value]
-) -> Iterator[tuple[dict[str, int], dict[Value, tuple[int, ...]]]]:
+) -> Iterator[tuple[dict[Symbol, int], dict[Value, tuple[int, ...]]]]:
     """Numbers for the symbols and shapes for the random inputs: first small, then real."""
     random = {
         value: probe.shapes.get(value, value.shape or ())
@@ -162,7 +177,10 @@ def _sizes_to_try(
     sizes = [dim for dim in dims if isinstance(dim, Size)]
     names = sorted({name for size in sizes for name in symbols(size)})
     multiple = math.lcm(*(size.factor.denominator for size in sizes))
-    numbers = {n: k * multiple for n, k in zip(names, itertools.cycle(_SMALL_SIZES), strict=False)}
+    # Sizes of one name get one number, since the nodes may need that to run at all.
+    choices = itertools.cycle(_SMALL_SIZES)
+    by_name: dict[object, int] = defaultdict(lambda: next(choices) * multiple)
+    numbers = {each: by_name[each if each.name == "?" else each.name] for each in names}
     for size, number in probe.sizes.items():
         for name in symbols(size):
             numbers[name] = number if len(size.powers) == 1 and size.factor == 1 else 1
@@ -182,7 +200,7 @@ def _sizes_to_try(
     yield numbers, real
 
 
-def _fixed(shape: Shape, numbers: Mapping[str, int]) -> tuple[int, ...]:
+def _fixed(shape: Shape, numbers: Mapping[Symbol, int]) -> tuple[int, ...]:
     return tuple(max(int(substitute(dim, numbers)), 0) for dim in shape)
 
 
@@ -223,19 +241,3 @@ def _noise(value: Value, shape: tuple[int, ...], seed: int, deviation: float | N
         offsets = np.resize(_pool()[::-1][axis * 101 :][:size], size) / 2
         normal += offsets.reshape(size, *(1,) * (len(shape) - 1 - axis))
     return np.asarray((normal + 0.5) * deviation)
-
-
-def _difference(expected: np.ndarray, actual: np.ndarray, tolerance: float) -> str | None:
-    if expected.shape != actual.shape:
-        return f"the output's shape went from {expected.shape} to {actual.shape}"
-    if not is_float(expected.dtype):
-        return None if np.array_equal(expected, actual) else "the outputs differ"
-    if not expected.size:
-        return None
-    if not np.isfinite(expected.min() + expected.max()):
-        finite = np.isfinite(expected)
-        if not finite.any() or not np.array_equal(expected[~finite], actual[~finite], True):
-            return "the outputs are not finite"
-        expected, actual = expected[finite], actual[finite]
-    error, peak = np.abs(expected - actual).max(), max(expected.max(), -expected.min())
-    return None if error <= tolerance * peak else f"off by {error:.2g}, at a peak of {peak:.2g}"

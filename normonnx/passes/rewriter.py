@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from normonnx.choices import Target
 from normonnx.emit.builder import Builder
+from normonnx.graph.functions import walk
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
+from normonnx.passes.hazards import crash_prone_nodes, reads_misjudged_size
 from normonnx.passes.probe import Probe, Prober
 from normonnx.passes.report import Action, Entry, Report
 from normonnx.sizes import count
@@ -29,6 +31,7 @@ class Rewriter:
         #: The layers that a runtime would merge, which a fold would keep it from doing.
         self.repeated: set[Node] = set()
         self._prober = Prober(graph) if check else None
+        self._crash_prone = crash_prone_nodes(graph)
         self._growth = 0
 
     @property
@@ -50,11 +53,15 @@ class Rewriter:
         produced = {name for node in b.nodes for name in node.output} | b.data.keys()
         outputs = [value for node in old for value in node.outputs if value]
         outputs = [value for value in outputs if value.name in produced]
+        if not self._crash_prone.isdisjoint(probe.nodes):
+            return "ONNX Runtime could crash at load on the float16 Transpose and MatMul beside it"
+        if reads_misjudged_size(walk(b.nodes), (v for node in probe.nodes for v in node.inputs)):
+            return "ONNX Runtime may misjudge the size of its input, which the new nodes would read"
         if self._prober and (objection := self._prober.objection(probe, b, outputs)):
             return objection
         added = self.graph.replace(old, b.nodes, b.data, at)
         if protect:
-            self.protected.update(added)
+            self.protected.update(added, *(body.nodes for node in added for body in node.bodies))
         self._release(probe.nodes, [*probe.shapes, *outputs])
         return None
 

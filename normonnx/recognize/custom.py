@@ -16,6 +16,15 @@ from normonnx.tensors import Operand, is_float
 _TYPES = {"epsilon": float, "alpha": float, "num_groups": int, "correction": int, "axes": list}
 
 
+def ops_that_may_reduce_nothing(graph: Graph) -> set[str]:
+    """The custom ops of which a node may take statistics over an empty axis."""
+    found = (read_custom(graph, node) for node in graph.nodes() if node.proto.domain == ops.DOMAIN)
+    matches = [each for each in found if isinstance(each, Match)]
+    empty = {m.nodes[0].proto.op_type for m in matches if m.norm.may_reduce_nothing(m.x.shape)}
+    # The guard is an If, whose output ONNX Runtime allocates in the size that it believes.
+    return empty - {m.nodes[0].proto.op_type for m in matches if m.source.may_be_misjudged}
+
+
 def read_custom(graph: Graph, node: Node) -> Match | NearMiss:
     op = ops.OPS.get(node.proto.op_type)
     if op is None or graph.opsets.get(ops.DOMAIN) != ops.VERSION:

@@ -179,11 +179,15 @@ def _with_residual(match: Match, taken: set[Node]) -> Match | None:
     # The fused node takes the place of the Add, where computed parameters may not exist yet.
     is_constant = all(isinstance(each, np.ndarray) for each in norm.parameters.values())
     is_rows = norm.kind in (Kind.LAYER, Kind.RMS) and norm.axes[-1] == len(total.shape) - 1
-    if (
-        not is_rows
-        or not is_constant
-        or any(value.shape != total.shape or value.is_constant for value in add.inputs)
-    ):
+    if not is_rows or not is_constant or not all(_may_fill(value, total) for value in add.inputs):
         return None
     norm = norm.with_parameters(residual=add.inputs[1])
     return replace(match, norm=norm, x=add.inputs[0], nodes=[add, *match.nodes], residual=add)
+
+
+def _may_fill(term: Value, total: Value) -> bool:
+    """Whether a term is likely to have the shape of the sum. The kernels broadcast it if not."""
+    if term.is_constant or term.rank != total.rank:
+        return False
+    pairs = zip(term.shape or (), total.shape or (), strict=True)
+    return all(size != 1 or whole == 1 for size, whole in pairs)

@@ -12,7 +12,7 @@ from normonnx.graph.constants import MOST_COMPUTED_ELEMENTS, Constants
 from normonnx.recognize import layout as layouts
 from normonnx.recognize.algebra import Given, NoMeaning, Polynomial, Root
 from normonnx.recognize.layout import Layout, Piece
-from normonnx.sizes import Dim, Shape, count, is_static, ratio
+from normonnx.sizes import Dim, Shape, Size, are_named_alike, count, is_static, ratio
 from normonnx.tensors import Operand, calculate, expand, reshape, shape_of, transpose
 
 
@@ -55,6 +55,9 @@ def reshaped(operand: Operand, shape: Shape) -> Operand:
 def spread(operand: Operand, axes: Any, layout: Layout) -> Operand:
     """The operand repeated along those of `axes` that it does not span."""
     own, full = shape_of(operand), layouts.sizes(layout)
+    # A size that only has the name of the input's may be 1 at run time, which ops refuse.
+    if any(isinstance(own[axis], Size) and own[axis] != full[axis] for axis in axes):
+        raise NoMeaning
     shape: Any = tuple(full[a] if a in axes and dim == 1 else dim for a, dim in enumerate(own))
     if shape != own and not (is_static(shape) and count(shape) <= MOST_COMPUTED_ELEMENTS):
         raise NoMeaning
@@ -63,8 +66,10 @@ def spread(operand: Operand, axes: Any, layout: Layout) -> Operand:
 
 def require_same_sizes(operand: Operand, axes: Iterable[int], layout: Layout) -> None:
     """Where the input's size is open it may be 1, and the operand would then enlarge it."""
-    if any(shape_of(operand)[axis] not in (1, layouts.size_of(layout[axis])) for axis in axes):
-        raise NoMeaning
+    for axis in axes:
+        size = shape_of(operand)[axis]
+        if size != 1 and not are_named_alike(size, layouts.size_of(layout[axis])):
+            raise NoMeaning
 
 
 def per_channel(operand: Operand, layout: Layout, channel_axis: int, per_sample: bool) -> Operand:

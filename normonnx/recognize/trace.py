@@ -12,7 +12,7 @@ from normonnx.graph.nodes import Node, Scope, Value, in_order
 from normonnx.recognize import layout as layouts
 from normonnx.recognize.algebra import INPUT, Given, NoMeaning, Polynomial
 from normonnx.recognize.layout import Axis, Layout
-from normonnx.sizes import Dim, Size, count, symbol
+from normonnx.sizes import Dim, Size, Symbol, are_named_alike, count, symbol
 from normonnx.tensors import is_float
 
 #: The longest path through a norm, in nodes. It keeps the work per norm bounded.
@@ -33,7 +33,7 @@ class Trace:
         self.graph, self.root = graph, root
         #: With no rank known, the trace assumes one, and allows only axes counted from the end.
         self.knows_rank = root.shape is not None
-        assumed = tuple(symbol(f"?axis{axis}") for axis in range(_ASSUMED_RANK))
+        assumed = tuple(symbol(Symbol("?", -axis)) for axis in range(_ASSUMED_RANK))
         self.shape = assumed if root.shape is None else root.shape
         self.meanings = {root: Meaning(INPUT, layouts.plain(self.shape))}
         #: Sizes of the root that are not fixed, but that a parameter of fixed size gives away.
@@ -118,8 +118,9 @@ class Trace:
             pairs = list(zip(shape, padded[len(padded) - len(shape) :], strict=True))
             if all(_fits(size, axis) for size, axis in pairs):
                 for size, axis in pairs:
-                    if size not in (1, whole := layouts.size_of(axis)):
-                        self.implied[whole] = size  # type: ignore[index,assignment]
+                    whole = layouts.size_of(axis)
+                    if isinstance(whole, Size) and isinstance(size, int) and size != 1:
+                        self.implied[whole] = size
                 return tuple(() if size == 1 else axis for size, axis in pairs)
         raise NoMeaning
 
@@ -154,4 +155,6 @@ def escaping(nodes: Iterable[Node], results: Container[Value]) -> list[Value]:
 
 def _fits(size: Dim, axis: Axis) -> bool:
     whole = layouts.size_of(axis)
-    return size in (1, whole) or (isinstance(size, int) and size > 1 and isinstance(whole, Size))
+    if size == 1 or are_named_alike(size, whole):
+        return True
+    return isinstance(size, int) and size > 1 and isinstance(whole, Size)
