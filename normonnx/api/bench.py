@@ -71,7 +71,7 @@ def bench(
     if not 0 < seconds < math.inf:
         raise InputError(f"seconds must be a positive number, not {seconds}")
     models = {"original": load(model)}
-    feeds = next(iter(read_feeds(models["original"], inputs, shapes, seed)))
+    feeds = next(iter(read_feeds(models["original"], inputs, shapes, seed, varied=False)))
     for target in (Target.STANDARD, Target.KERNELS):
         models[target.value] = optimize(models["original"], target=target).stored
     with translating_errors("ONNX Runtime cannot run the model"):

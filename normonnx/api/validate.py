@@ -10,13 +10,16 @@ from dataclasses import replace
 from normonnx.choices import Runtime
 from normonnx.errors import InputError, ModelError
 from normonnx.execute.compare import Check, Status, worse
-from normonnx.execute.runners import Runner, open_unoptimized, runner_for
+from normonnx.execute.runners import Runner, runner_for
 from normonnx.execute.taps import Subject
-from normonnx.graph.load import ModelSource, load
+from normonnx.files import Sources
+from normonnx.graph.load import ModelSource, files_of, load
 from normonnx.progress import track
-from normonnx.validation.against import OutputChecks, require_same_interface
+from normonnx.validation.against import compare_models, require_same_interface
 from normonnx.validation.generate import InputShapes
 from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
+from normonnx.validation.oracles import Oracle
+from normonnx.validation.outputs import BaselineOutputs, OutputComparison
 from normonnx.validation.per_norm import NormChecks
 from normonnx.validation.report import ValidationReport, Verdict
 
@@ -49,59 +52,48 @@ def validate(
     original = None if against is None else Subject(load(against))
     if original:
         require_same_interface(original.model, subject.model)
-    feeds = read_feeds(subject.model, inputs, shapes, seed)
+    # Generated inputs suit the original, so that a model which takes less than that is caught.
+    feeds = read_feeds((original or subject).model, inputs, shapes, seed)
 
-    verdicts = [_against(original, subject, feeds, tolerance)] if original else []
-    warnings: dict[int, str] = {}
-    outputs: OutputChecks | ModelError
+    verdicts = [compare_models(original, subject, feeds, tolerance)] if original else []
+    warnings: dict[Oracle, str] = {}
+    expected: BaselineOutputs | ModelError
     try:
-        outputs = OutputChecks(subject, feeds, tolerance)
+        expected = BaselineOutputs(subject, feeds)
     except ModelError as error:
-        outputs = error
+        expected = error
     for name, runner in runners.items():
         verdict = Verdict(name)
         try:
-            verdict.outputs = _outputs(outputs, subject, runner, feeds)
+            verdict.outputs = _outputs(expected, subject, runner, feeds, tolerance)
             verdict.norms = _norms(norms, runner, feeds, warnings)
         except ModelError as error:
             verdict.error = f"{error}{_GENERATED_HINT if inputs is None else ''}"
         verdicts.append(verdict)
     label = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
-    return ValidationReport(label, list(feeds.sources), verdicts, list(warnings.values()))
-
-
-def _against(
-    original: Subject, changed: Subject, feeds: FeedSet, tolerance: float | None
-) -> Verdict:
-    """Both run with optimizations off, so that a difference is the models' and no runtime's."""
-    verdict = Verdict("against the original")
-    try:
-        outputs = OutputChecks(original, feeds, tolerance)
-        verdict.outputs = outputs.judge(changed, open_unoptimized)
-        if not verdict.failures and tolerance is None:
-            listed = {check.name for check in verdict.outputs}
-            edited = outputs.judge_edit(changed, open_unoptimized)
-            verdict.outputs += [check for check in edited if check.name not in listed]
-    except ModelError as error:
-        verdict.error = str(error)
-    return verdict
+    sources = files_of(subject.model) | files_of(original and original.model) | Sources.of(inputs)
+    return ValidationReport(label, list(feeds.sources), verdicts, list(warnings.values()), sources)
 
 
 def _outputs(
-    outputs: OutputChecks | ModelError, subject: Subject, runner: Runner, feeds: FeedSet
+    expected: BaselineOutputs | ModelError,
+    subject: Subject,
+    runner: Runner,
+    feeds: FeedSet,
+    tolerance: float | None,
 ) -> list[Check]:
-    if isinstance(outputs, OutputChecks):
-        return outputs.judge(subject, runner)
+    if isinstance(expected, BaselineOutputs):
+        return OutputComparison(expected, subject, runner, tolerance).in_runtime()
     # With no baseline, the runtime must still be able to run the untouched model.
     runner(subject.model)(next(iter(feeds)))
     return [
-        Check(info.name, "output", Status.NOT_COMPARABLE, cause=f"there is no baseline: {outputs}")
+        Check(info.name, "output", Status.NOT_COMPARABLE, cause=f"there is no baseline: {expected}")
         for info in subject.model.proto.graph.output
     ]
 
 
 def _norms(
-    norms: NormChecks, runner: Runner, feeds: FeedSet, warnings: dict[int, str]
+    norms: NormChecks, runner: Runner, feeds: FeedSet, warnings: dict[Oracle, str]
 ) -> list[Check]:
     """The worst check of each norm. Adds to the warnings."""
     if not norms.oracles:

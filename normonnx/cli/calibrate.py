@@ -19,14 +19,17 @@ def command(
 ) -> None:
     """Estimate the stored statistics of BatchNorm and its kin again."""
     from normonnx.api.calibrate import calibrate
-    from normonnx.files import require_writable
+    from normonnx.files import Sources, require_writable
+    from normonnx.graph.load import load
 
     require_writable(output)
+    loaded = load(model)
+    require_writable(output, loaded.sources | Sources.of(data))
     with showing_progress():
-        result = calibrate(model, data)
-        result.save(output)
+        result = calibrate(loaded, data)
+        saved = result.save(output)
     if as_json:
-        print_json(result.to_dict())
+        print_json(result.to_dict() | saved.to_dict())
         return
     rows = (
         (each.name, each.kind, f"{each.mean_shift:.3g}", _ratio(each.variance_ratio))
@@ -36,6 +39,8 @@ def command(
     for warning in result.warnings:
         say(f"warning: {warning}", "yellow")
     say(f"Wrote {output}. Norms calibrated: {len(result.norms)}. Batches: {result.batches}.")
+    for note in saved.notes():
+        say(note)
 
 
 def _ratio(ratio: float | None) -> str:

@@ -49,10 +49,12 @@ def command(
     """Check each norm and the outputs, and name what is off."""
     from normonnx.api.validate import validate
     from normonnx.execute.compare import Status
-    from normonnx.files import require_writable
+    from normonnx.files import Sources, require_writable
+    from normonnx.graph.load import files_of
 
     if html:
         require_writable(html)
+        require_writable(html, files_of(model) | files_of(against) | Sources.of(inputs))
     with showing_progress():
         report = validate(
             model,

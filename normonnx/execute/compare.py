@@ -29,7 +29,7 @@ class Check:
     """One norm or output, compared. Errors and tolerances are shares of the largest value."""
 
     name: str
-    #: The kind of norm, or "near miss", "output", "tensor" or "weight".
+    #: The kind of norm, or "near miss", "output", "piece", "structure" or "weight".
     kind: str
     status: Status
     #: Infinite where a shape, an integer or the finiteness of a value differs.

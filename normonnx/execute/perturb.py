@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import count
 from typing import Any
 
@@ -20,25 +20,30 @@ from normonnx.tensors import FLOAT32, HALF_TYPES, is_float, resolution
 
 #: Ops whose order of summation is up to the runtime, and those that magnify a rounding. Plain
 #: arithmetic is left alone, since models also compute shapes with it.
-_PERTURBED = {
+_SUMMING = {
     *("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"),
-    *("CumSum", "DFT", "STFT", "Softmax", "LogSoftmax", "Sin", "Cos", "Exp", "Tanh", "Sigmoid"),
-    *("QuantizeLinear", "DynamicQuantizeLinear", *rules.NORM_OPS),
+    *("CumSum", "DFT", "STFT", "Softmax", "LogSoftmax", *rules.NORM_OPS),
 }
+_STEEP = {"Sin", "Cos", "Exp", "Tanh", "Sigmoid", "QuantizeLinear", "DynamicQuantizeLinear"}
 #: Their error is a share of a spectrum's peak, which gives a part that should be 0 either sign.
 _FOURIER = ("DFT", "STFT")
 _ROUNDINGS = 4
 _NOISE, _NOISE_SIZE = "normonnx/noise", 4099
 
 
-def perturbed_runs(model: Model, feeds: Feeds, every_op: bool = False) -> Iterator[dict[str, Any]]:
-    """Endless results of the baseline, each with other noise of a few roundings inside."""
+def perturbed_runs(
+    model: Model, feeds: Feeds, exact: Container[str] = (), every_op: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Endless results of the baseline, each with other noise of a few roundings inside.
+
+    The tensors in `exact` get none where a steep function reads them.
+    """
     model = model.copy()
     noise = onnx.helper.make_tensor_value_info(_NOISE, onnx.TensorProto.FLOAT, [_NOISE_SIZE])
     model.proto.graph.input.append(noise)
     graph = Graph(model)
     for index, node in enumerate([node for node in graph.nodes() if _is_noisy(node, every_op)]):
-        _perturb(graph, node, 2 * index)
+        _perturb(graph, node, 2 * index, exact)
     run = open_baseline(graph.finish(close_calls=False))
     for seed in count():
         shares = np.random.default_rng(seed).uniform(-1, 1, _NOISE_SIZE)
@@ -49,14 +54,16 @@ def _is_noisy(node: Node, every_op: bool) -> bool:
     if not node.input(0) or node.inputs[0].is_constant or node.bodies:
         return False
     is_statistic = node.op in rules.REDUCTIONS and node.op != "ReduceSum"
-    return every_op or is_statistic or node.op in _PERTURBED or node.proto.domain == ops.DOMAIN
+    is_fused = node.proto.domain in (ops.DOMAIN, "com.microsoft")
+    return every_op or is_statistic or is_fused or node.op in _SUMMING | _STEEP
 
 
-def _perturb(graph: Graph, node: Node, seed: int) -> None:
+def _perturb(graph: Graph, node: Node, seed: int, exact: Container[str]) -> None:
     b = Builder(graph.opset, graph.fresh, "noise/")
     proto = onnx.NodeProto()
     proto.CopyFrom(node.proto)
-    if is_float(node.inputs[0].dtype):
+    is_exact = node.op in _STEEP and proto.input[0] in exact
+    if is_float(node.inputs[0].dtype) and not is_exact:
         proto.input[0] = _with_noise(b, node.inputs[0], proto.input[0], seed)
     b.nodes.append(proto)
     if node.output and is_float(node.output.dtype):

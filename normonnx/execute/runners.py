@@ -25,6 +25,7 @@ from normonnx.execute.ort import (
     quiet_options,
     translating_errors,
 )
+from normonnx.execute.providers import Provider, prepare_cuda
 from normonnx.graph.graph import delete_where
 from normonnx.graph.load import Model
 from normonnx.graph.save import on_disk
@@ -74,15 +75,23 @@ def open_baseline(model: Model) -> Run:
 
 
 def import_openvino() -> Any:
-    """OpenVINO without its converter, which reports being imported to Google Analytics."""
+    """OpenVINO, whose converter is imported only on use: it reports that to Google Analytics."""
     converter = "openvino.tools.ovc"
-    if converter in sys.modules:
+    if converter in sys.modules or "openvino" in sys.modules:
         return _import("openvino")
+
+    def find(name: str) -> Any:
+        if name != "convert_model":
+            raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+        return import_module(converter).convert_model
+
     sys.modules[converter] = None  # type: ignore[assignment]
     try:
-        return _import("openvino")
+        openvino = _import("openvino")
     finally:
         del sys.modules[converter]
+    openvino.__getattr__ = find
+    return openvino
 
 
 def _import(name: str) -> Any:
@@ -103,8 +112,11 @@ def _open(
 
 
 def _open_cuda(model: Model) -> ort.InferenceSession:
+    prepare_cuda([CUDA])
     # TF32, the default, keeps 10 bits of a float32.
-    session = _open(model, quiet_options(), [(CUDA, {"use_tf32": 0}), CPU])
+    providers = [(CUDA, {"use_tf32": 0}), CPU]
+    # Kernels for the CPU alone would pull every norm off the GPU.
+    session = _open(model, quiet_options(), providers, not Provider(CUDA).why_no_kernels())
     if CUDA not in session.get_providers():
         raise RuntimeUnavailableError("ort-cuda did not start: it needs a GPU, CUDA and cuDNN")
     return session
@@ -116,8 +128,10 @@ def _openvino(openvino: Any, model: Model, feeds: Feeds) -> _Infer:
         # The default mode computes in bfloat16 or float16 wherever the CPU has them.
         settings = {"EXECUTION_MODE_HINT": "ACCURACY"}
         compiled = core.compile_model(core.read_model(path), "CPU", settings)
-    used = {name for port in compiled.inputs for name in port.names}
-    return lambda given: compiled({n: v for n, v in given.items() if n in used}).to_tuple()
+    # By position, since a port takes the name of a node that does nothing, such as a Dropout.
+    stored = {tensor.name for tensor in model.proto.graph.initializer}
+    names = [info.name for info in model.proto.graph.input if info.name not in stored]
+    return lambda given: compiled([given[name] for name in names]).to_tuple()
 
 
 def _tract(tract: Any, model: Model, feeds: Feeds) -> _Infer:
@@ -130,10 +144,29 @@ def _tract(tract: Any, model: Model, feeds: Feeds) -> _Infer:
         if info.name in feeds:
             element_type = info.type.tensor_type.elem_type
             info.type.CopyFrom(helper.make_tensor_type_proto(element_type, feeds[info.name].shape))
-    with on_disk(model) as path:
-        plan = tract.onnx().load(path).into_model().into_runnable()
+
+    def load() -> Any:
+        with on_disk(model) as path:
+            return tract.onnx().load(path).into_model()
+
+    # Sizes have a type of their own there, which cannot be read, and which a Cast to int64 keeps.
+    loaded = load()
+    are_sizes = [str(fact).endswith("tdim") for fact in loaded.output_facts()]
+    for index, info in enumerate(graph.output):
+        if are_sizes[index]:
+            wide = f"{info.name}{_WIDENED}/{index}"
+            graph.node.append(helper.make_node("Cast", [info.name], [wide], to=TensorProto.DOUBLE))
+            info.name = wide
+    plan = (load() if any(are_sizes) else loaded).into_runnable()
     names = [info.name for info in graph.input if info.name in feeds]
-    return lambda given: [each.to_numpy() for each in plan.run([given[name] for name in names])]
+
+    def infer(given: Feeds) -> list[np.ndarray]:
+        results = zip(plan.run([given[name] for name in names]), are_sizes, strict=True)
+        return [
+            r.to_numpy().astype(np.int64) if is_size else r.to_numpy() for r, is_size in results
+        ]
+
+    return infer
 
 
 def _compiling(runtime: str, compile_for: Callable[[Model, Feeds], _Infer]) -> Runner:

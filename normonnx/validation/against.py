@@ -1,72 +1,56 @@
-"""Comparing the outputs of a model with a baseline: its own, or that of its original."""
+"""Comparing a model with its original: the outputs, the norms, and the pieces that differ.
+
+Both run with optimizations off, so that a difference is the models' and no runtime's.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+
+import numpy as np
 
 from normonnx.errors import InputError, ModelError, ValidationError
-from normonnx.execute.compare import Check, Status, worse
-from normonnx.execute.runners import Runner, open_baseline, open_unoptimized
+from normonnx.execute.compare import TOLERANCES, Check, Status, compare
+from normonnx.execute.runners import open_baseline, open_unoptimized
 from normonnx.execute.taps import Subject
 from normonnx.graph.load import Model
-from normonnx.progress import track
-from normonnx.validation.baseline import Baseline
-from normonnx.validation.edits import edited_weight, sole_edit
+from normonnx.graph.nodes import Value
+from normonnx.recognize.match import Match
+from normonnx.validation import lineage
 from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
-from normonnx.validation.locate import TensorComparison
+from normonnx.validation.norm_pairs import (
+    changed_parameters,
+    changed_statistics,
+    is_foldable,
+    pair_norms,
+)
+from normonnx.validation.oracles import all_norms, full_name
+from normonnx.validation.outputs import BaselineOutputs, OutputComparison
+from normonnx.validation.pairing import named
+from normonnx.validation.pieces import PIECE
+from normonnx.validation.report import Verdict
 from normonnx.validation.signature import inputs_of
 
+_NAME = "against the original"
 
-class OutputChecks:
-    """Runs the baseline once, and then any number of others. One session is open at a time."""
 
-    def __init__(self, original: Subject, feeds: FeedSet, tolerance: float | None) -> None:
-        self._original, self._feeds, self._tolerance = original, feeds, tolerance
-        self._baseline = Baseline(original)
-        self._expected = self._outputs(original, open_baseline, "Running the baseline")
-
-    def judge(self, other: Subject, runner: Runner) -> list[Check]:
-        """The worst check of each output. The first that failed is followed to its place."""
-        worst: dict[str, Check] = {}
-        for label, found in self._outputs(other, runner, "Running the model").items():
-            feeds, expected = self._feeds.read(label), self._expected[label]
-            for check in self._baseline.judge_outputs(feeds, found, expected, self._tolerance):
-                check = replace(check, feeds=label)
-                worst[check.name] = worse(worst.get(check.name, check), check)
-        checks = list(worst.values())
-        excused = [check for check in checks if check.status is Status.NOT_COMPARABLE]
-        if excused:
-            tensors = TensorComparison(self._baseline, other, runner, self._feeds, excused[0].feeds)
-            # A runtime that ran the model may still refuse further outputs.
-            with suppress(ModelError):
-                checks += tensors.last_comparable([each.name for each in excused], self._tolerance)
-        for index, check in enumerate(checks):
-            if check.failed:
-                tensors = TensorComparison(self._baseline, other, runner, self._feeds, check.feeds)
-                checks[index] = tensors.located(check)
-                break
-        return checks
-
-    def judge_edit(self, other: Subject, runner: Runner) -> list[Check]:
-        """The one node in which the models differ, which the outputs need not show."""
-        name = sole_edit(self._original.graph, other.graph)
-        if name is None:
-            return []
-        if weight := edited_weight(self._original.graph, other.graph, name):
-            return [weight]
-        tensors = TensorComparison(
-            self._baseline, other, runner, self._feeds, next(iter(self._feeds.sources))
-        )
-        (check,) = tensors.compare([name], self._tolerance).values()
-        if check.kind == "output" or check.status is Status.NOT_COMPARABLE:
-            return []
-        return [tensors.located(check) if check.failed else check]
-
-    def _outputs(self, subject: Subject, runner: Runner, task: str) -> dict[str, dict[str, Any]]:
-        run = runner(subject.model)
-        return {label: run(self._feeds.read(label)) for label in track(self._feeds.sources, task)}
+def compare_models(
+    original: Subject, changed: Subject, feeds: FeedSet, tolerance: float | None
+) -> Verdict:
+    try:
+        comparison = _Comparison(original, changed, feeds, tolerance)
+        outputs = comparison.outputs()
+        if tolerance is not None:
+            return Verdict(_NAME, [], outputs, is_conclusive=comparison.is_conclusive)
+        if not any(check.failed for check in outputs):
+            outputs += comparison.hidden_edits()
+        return Verdict(_NAME, comparison.norms(), outputs, is_conclusive=comparison.is_conclusive)
+    except ModelError as error:
+        return Verdict(_NAME, error=str(error))
 
 
 def require_same_interface(original: Model, changed: Model) -> None:
@@ -83,14 +67,129 @@ def require_same_interface(original: Model, changed: Model) -> None:
 
 def require_same(original: Model, changed: Model, inputs: FeedSource | FeedSet) -> str:
     """Raises ValidationError if an output differs. Returns a line on what was compared."""
-    outputs = OutputChecks(Subject(original), read_feeds(original, inputs), None)
-    checks = outputs.judge(Subject(changed), open_unoptimized)
+    feeds = read_feeds(original, inputs)
+    checks = _Comparison(Subject(original), Subject(changed), feeds, None).outputs()
     if failure := next((check for check in checks if check.failed), None):
         raise ValidationError(f"on {failure.feeds}, {failure}")
     passed = [check for check in checks if check.status is Status.PASSED]
     parts = [str(check) for check in checks if check.status is Status.NOT_COMPARABLE]
-    for kind, noun in (("output", "output"), ("tensor", "inner tensor")):
+    for kind, noun in (("output", "output"), (PIECE, "rewritten piece")):
         if errors := [check.error or 0 for check in passed if check.kind == kind]:
             subject = f"1 {noun} is" if len(errors) == 1 else f"{len(errors)} {noun}s are"
             parts.append(f"{subject} the same within {max(errors):.1e} of the largest value")
     return "; ".join(parts if passed else [*parts, "nothing could be compared"])
+
+
+class _Comparison:
+    def __init__(
+        self, original: Subject, changed: Subject, feeds: FeedSet, tolerance: float | None
+    ) -> None:
+        self._original, self._changed, self._feeds = original, changed, feeds
+        expected = BaselineOutputs(original, feeds)
+        self._outputs = OutputComparison(expected, changed, open_unoptimized, tolerance)
+        #: False if the outputs differ, and the pieces do not show that their excuse is all of it.
+        self.is_conclusive = True
+
+    def outputs(self) -> list[Check]:
+        """The checks of the outputs, and of the pieces if an output needed an excuse."""
+        checks = self._outputs.checks
+        if not self._outputs.doubts or any(check.failed for check in checks):
+            return list(checks)
+        if not self._outputs.pairing.differences:
+            return [*checks, Check("all nodes", "structure", Status.PASSED)]
+        try:
+            pieces = self._labelled(self._outputs.pieces.differing())
+            is_open = any(each.error and each.status is Status.NOT_COMPARABLE for each in pieces)
+        except ModelError as error:
+            cause = f"they do not run by themselves: {error}"
+            pieces, is_open = [Check("all", PIECE, Status.NOT_COMPARABLE, cause=cause)], True
+        is_excused = any(each.status is Status.NOT_COMPARABLE for each in self._outputs.doubts)
+        self.is_conclusive = not (is_open and is_excused)
+        return [*checks, *pieces]
+
+    def hidden_edits(self) -> list[Check]:
+        """What agreeing outputs need not show: a lone edit, and branches that were not taken."""
+        pairing, checks = self._outputs.pairing, []
+        # A branch may not run on the values that keep the model from taking it.
+        with suppress(ModelError):
+            checks += [each for each in self._outputs.pieces.other_branches() if each.failed]
+        # Several edits may make up for each other.
+        if len(pairing.differences) == 1 and not checks:
+            checks += self._lone_edit(pairing.differences[0])
+        return self._labelled(checks)
+
+    def norms(self) -> list[Check]:
+        """One check for each of the original's norms, but for those that were folded."""
+        old, new = (all_norms(each.graph)[0] for each in (self._original, self._changed))
+        pairs, checks = pair_norms(self._outputs.pairing, old, new), []
+        for match in old:
+            check = Check(full_name(match.nodes), f"{match.norm.kind} norm", Status.PASSED)
+            if match not in pairs and not is_foldable(match):
+                checks.append(check.excused("no norm of the other model stands in its place"))
+            elif match in pairs:
+                change = self._change(match, pairs[match])
+                failed = replace(check, status=Status.FAILED, where=change or "")
+                checks.append(failed if change else check)
+        return checks
+
+    def _lone_edit(self, value: Value) -> Iterator[Check]:
+        pairing, node = self._outputs.pairing, value.producer
+        if not node or not all(
+            v.is_constant or v in pairing.partners for v in lineage.parents(value)
+        ):
+            return
+        if len(pairing.edits(value)) == 1:
+            for name, was, now in pairing.weights(value):
+                # Where the outputs needed an excuse, far less than the tolerance can move them.
+                tolerance = TOLERANCES[now.dtype] / (10 if self._outputs.doubts else 1)
+                check = compare(name, "weight", now, was, tolerance)
+                if check.failed and was.shape == now.shape:
+                    cause = "it was edited, although these inputs hardly show it in the outputs"
+                    yield replace(check, place=named(node), cause=cause)
+                    return
+        if not value.is_output and not self._outputs.doubts:
+            yield from (c for c in self._pieces.values() if c.status is not Status.NOT_COMPARABLE)
+
+    def _change(self, old: Match, new: Match) -> str | None:
+        pairing = self._outputs.pairing
+        if changed_statistics(pairing, old, new):
+            return changed_statistics(pairing, old, new, self._gain(old, new))
+        change = changed_parameters(old, new)
+        if not change or old.nodes[-1].scope.owner:
+            return change if old.output.name == new.output.name else None
+        # It counts if it shows on equal inputs, and no later change could make up for it.
+        failed = {value for value, check in self._pieces.items() if check.failed}
+        ends = failed & lineage.reachable([old.output], lineage.children, pairing.partners)
+        return (
+            change if ends and failed & lineage.reachable(ends, lineage.children) == ends else None
+        )
+
+    @cached_property
+    def _pieces(self) -> dict[Value, Check]:
+        with suppress(ModelError):
+            return self._outputs.pieces.compare(self._outputs.pairing.differences)
+        return {}
+
+    def _gain(self, old: Match, new: Match) -> float:
+        """How many times larger the new norm's input is, where its ε has followed that."""
+        if not old.norm.epsilon or not new.norm.epsilon or old.nodes[-1].scope.owner:
+            return 1.0
+        wanted, sizes = math.sqrt(new.norm.epsilon / old.norm.epsilon), self._input_sizes
+        gain = sizes.get(new.source, math.nan) / (sizes.get(old.source) or math.nan)
+        return wanted if math.isclose(gain, wanted, rel_tol=1e-2) else 1.0
+
+    @cached_property
+    def _input_sizes(self) -> dict[Value, float]:
+        feeds = self._feeds.read(self._outputs.label)
+        sizes: dict[Value, float] = {}
+        for subject in (self._original, self._changed):
+            graph = subject.graph
+            sources = [m.source for m in all_norms(graph)[0] if m.nodes[-1].scope is graph.main]
+            sources = [value for value in sources if value.producer or value.name in feeds]
+            computed = (value.name for value in sources if value.producer)
+            results = {**open_baseline(subject.exposing(computed))(feeds), **feeds}
+            sizes |= {v: float(np.abs(results[v.name]).sum(dtype=float)) for v in sources}
+        return sizes
+
+    def _labelled(self, checks: list[Check]) -> list[Check]:
+        return [replace(check, feeds=self._outputs.label) for check in checks]

@@ -1,25 +1,31 @@
 """What a model's tensors should be, and how far that can be trusted.
 
 The baseline is ONNX Runtime with its optimizations off. A difference from it is a fault unless the
-tensor is random, rounding alone moves it as far, or one of the baseline's own norms is off.
+tensor is random, rounding alone moves it as far, or one of the baseline's own norms is off. Such an
+excuse settles nothing: pieces.py then looks for what it may hide.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from normonnx.errors import ModelError
 from normonnx.execute.compare import Check, Status, as_array, compare, peak_of
 from normonnx.execute.perturb import perturbed_runs
 from normonnx.execute.runners import Feeds, open_baseline
-from normonnx.execute.taps import Subject
+from normonnx.execute.taps import Arrays, Subject
+from normonnx.graph.nodes import Value
 from normonnx.tensors import is_float
 from normonnx.validation import lineage
+from normonnx.validation.oracles import ReferenceOracle
 from normonnx.validation.per_norm import NormChecks
 
 Results = Mapping[str, Any]
@@ -35,8 +41,8 @@ _MORE_FLIPS = 200
 
 
 class Baseline:
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
+    def __init__(self, subject: Subject, exact: Container[str] = ()) -> None:
+        self.subject, self._exact = subject, exact
         self._outputs = {info.name for info in subject.model.proto.graph.output}
 
     def judge(
@@ -58,7 +64,7 @@ class Baseline:
         doubted = [name for name, check in checks.items() if check.failed]
         if not doubted:
             return checks
-        for results in islice(perturbed_runs(self.subject.exposing(doubted), feeds), runs):
+        for results in self._perturbed(doubted, feeds, runs):
             for name in doubted:
                 got, wanted, check = as_array(found[name]), as_array(expected[name]), checks[name]
                 moved = as_array(results[name])
@@ -69,7 +75,9 @@ class Baseline:
                     checks[name] = check.excused(f"it is chaotic: rounding alone {how}")
                 elif widen and is_float(wanted.dtype) and math.isfinite(share):
                     slack = _MARGIN * share * peak_of(wanted)
-                    checks[name] = compare(name, check.kind, got, wanted, tolerance, slack)
+                    wider = compare(name, check.kind, got, wanted, tolerance, slack)
+                    cause = "" if wider.failed else f"rounding alone moves it by {share:.2g}"
+                    checks[name] = replace(wider, cause=cause)
             if not (doubted := [name for name in doubted if checks[name].failed]):
                 break
         return checks
@@ -81,18 +89,40 @@ class Baseline:
         doubted = [
             n for n, check in checks.items() if check.error and check.status is not Status.PASSED
         ]
-        if not doubted or not self._norms.oracles:
-            return list(checks.values())
-        norms, _ = self._norms.judge(feeds, open_baseline(self._norms.model)(feeds))
-        for name in doubted:
+        inexact = self._inexact_norms(feeds) if doubted else []
+        for name in doubted if inexact else ():
             upstream = lineage.ancestors([self.subject.graph.main.values[name]])
-            for oracle, norm in zip(self._norms.oracles, norms, strict=True):
-                results = lineage.outermost(oracle.nodes[-1]).outputs
-                if norm.failed and not upstream.isdisjoint(results):
-                    cause = f"the baseline's own {norm.kind} {norm.name!r} is off"
+            for oracle, _ in inexact:
+                if not upstream.isdisjoint(lineage.outermost(oracle.nodes[-1]).outputs):
+                    cause = f"the baseline's own {oracle.kind} {oracle.name!r} is off"
                     checks[name] = checks[name].excused(cause)
                     break
         return list(checks.values())
+
+    def exact_norms(self, feeds: Feeds) -> dict[Value, np.ndarray]:
+        """The right result of each norm of the main graph that the baseline gets wrong."""
+        return {
+            oracle.match.output: oracle.reference(values)
+            for oracle, values in self._inexact_norms(feeds)
+            if oracle.scope is self.subject.graph.main
+        }
+
+    def _perturbed(self, names: list[str], feeds: Feeds, runs: int) -> Iterator[Results]:
+        # Noise can break what the model computes its shapes with. It then excuses nothing.
+        with suppress(ModelError):
+            yield from islice(
+                perturbed_runs(self.subject.exposing(names), feeds, self._exact), runs
+            )
+
+    def _inexact_norms(self, feeds: Feeds) -> list[tuple[ReferenceOracle, Arrays]]:
+        if not self._norms.oracles:
+            return []
+        runs = self._norms.runs(feeds, open_baseline(self._norms.model)(feeds))
+        return [
+            (oracle, values)
+            for oracle, values in runs
+            if isinstance(oracle, ReferenceOracle) and oracle.check(values, None).failed
+        ]
 
     @cached_property
     def _norms(self) -> NormChecks:

@@ -9,6 +9,7 @@ import numpy as np
 
 from normonnx.choices import Kind
 from normonnx.execute.taps import Arrays
+from normonnx.norm import Norm
 from normonnx.recognize import regions, rules
 from normonnx.recognize.match import Match
 from normonnx.tensors import FLOAT16, FLOAT32, FLOAT64, HALF_TYPES, evaluate, resolution
@@ -17,6 +18,14 @@ from normonnx.tensors import FLOAT16, FLOAT32, FLOAT64, HALF_TYPES, evaluate, re
 _ROUNDINGS = 16
 _LARGEST_HALF, _LARGEST_SINGLE = (float(np.finfo(each).max) for each in (FLOAT16, FLOAT32))
 _REMEDY = "`normonnx optimize --target kernels` or `--target primitives` rewrites it"
+
+
+def centres(norm: Norm) -> bool:
+    return norm.kind not in (Kind.RMS, Kind.WEIGHT)
+
+
+def takes_statistics(norm: Norm) -> bool:
+    return not norm.has_stored_statistics or norm.kind not in (Kind.BATCH, Kind.MEAN_ONLY)
 
 
 class Conditioning:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from normonnx.errors import InputError
+from normonnx.execute.runners import open_baseline
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Value
@@ -23,14 +26,62 @@ MOST_GENERATED_ELEMENTS = 2**27
 _SEQUENCE, _IMAGE_SIDE, _AUDIO_SAMPLES, _SAMPLE_RATE = 16, 64, 16_000, 16_000
 #: A model that is told the sample rate takes its audio in chunks, mostly of this size.
 _NAMES_A_RATE, _AUDIO_CHUNK = re.compile("^sr$|sampl.*rate"), 512
+_ADDS_PAST = re.compile(r"past.*\+|\+.*past|total")
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 
 
-def generate(model: Model, shapes: InputShapes, seed: int) -> dict[str, np.ndarray]:
+@dataclass(frozen=True)
+class Sizing:
+    """How dynamic axes are sized."""
+
+    batch: int = 1
+    #: Each "name" of an axis gets another size, or each "position" in an input, or "nothing".
+    distinct: str = "nothing"
+    #: The length of a decoder's cache.
+    past: int = 0
+
+
+PLAIN = Sizing()
+#: A batch of 1 hides batch statistics, and equal sizes hide a wrong axis. The most telling first.
+_SIZINGS = (
+    Sizing(2, "name", past=3),
+    Sizing(2, "name"),
+    Sizing(2, "position"),
+    Sizing(2),
+    Sizing(1, "name"),
+    Sizing(1, "position"),
+)
+
+
+def generate_varied(model: Model, shapes: InputShapes, seed: int) -> dict[str, np.ndarray]:
+    """Inputs whose dynamic axes have distinct sizes above 1, as far as the model runs on those."""
+    plain = generate(model, shapes, seed)
+    tried, run = [_shapes_of(plain)], None
+    for sizing in _SIZINGS:
+        try:
+            feeds = generate(model, shapes, seed, sizing)
+            if _shapes_of(feeds) not in tried:
+                tried.append(_shapes_of(feeds))
+                run = run or open_baseline(model)
+                run(feeds)
+                return feeds
+        except InputError:
+            if run is None and len(tried) > 1:
+                break
+    return plain
+
+
+def _shapes_of(feeds: Mapping[str, np.ndarray]) -> list[tuple[int, ...]]:
+    return [array.shape for array in feeds.values()]
+
+
+def generate(
+    model: Model, shapes: InputShapes, seed: int, sizing: Sizing = PLAIN
+) -> dict[str, np.ndarray]:
     if seed < 0:
         raise InputError(f"the seed must not be negative, but is {seed}")
     inputs = [each for each in inputs_of(model).values() if not each.has_default]
-    chosen = _choose_shapes(inputs, shapes)
+    chosen = _choose_shapes(inputs, shapes, sizing)
     if (total := sum(map(math.prod, chosen.values()))) > MOST_GENERATED_ELEMENTS:
         raise InputError(
             f"the inputs would have {total:,} elements, and at most {MOST_GENERATED_ELEMENTS:,} "
@@ -64,7 +115,9 @@ def generate(model: Model, shapes: InputShapes, seed: int) -> dict[str, np.ndarr
     return feeds
 
 
-def _choose_shapes(inputs: list[Input], given: InputShapes) -> dict[str, tuple[int, ...]]:
+def _choose_shapes(
+    inputs: list[Input], given: InputShapes, sizing: Sizing
+) -> dict[str, tuple[int, ...]]:
     by_name = {each.name: each for each in inputs}
     dynamic = {dim for each in inputs for dim in each.dims or () if isinstance(dim, str)} - {"?"}
     chosen: dict[str, tuple[int, ...]] = {}
@@ -86,12 +139,21 @@ def _choose_shapes(inputs: list[Input], given: InputShapes) -> dict[str, tuple[i
             )
 
     is_stream = any(_NAMES_A_RATE.search(name.lower()) for name in by_name)
+    uses: Counter[int] = Counter()
 
     def size(each: Input, axis: int, dim: int | str) -> int:
-        if isinstance(dim, int):
-            return dim
-        default = _default_size(each, axis, dim.lower(), is_stream)
-        return default if dim == "?" else sizes.setdefault(dim, default)
+        if isinstance(dim, int) or dim in sizes.keys() - {"?"}:
+            return dim if isinstance(dim, int) else sizes[dim]
+        usual = _usual_size(each, axis, dim.lower(), is_stream, sizing)
+        if usual in (_SEQUENCE, _IMAGE_SIDE) and not _ADDS_PAST.search(dim.lower()):
+            step = 0
+            if sizing.distinct == "name" and dim != "?":
+                step, uses[usual] = uses[usual], uses[usual] + 1
+            elif sizing.distinct != "nothing":
+                step = sum(isinstance(earlier, str) for earlier in (each.dims or ())[1:axis])
+            usual += step % 3 * usual // 2
+        sizes[dim] = usual
+        return usual
 
     for each in inputs:
         if each.name in chosen or each.dtype is None:
@@ -102,20 +164,22 @@ def _choose_shapes(inputs: list[Input], given: InputShapes) -> dict[str, tuple[i
     return chosen
 
 
-def _default_size(each: Input, axis: int, dim: str, is_stream: bool) -> int:
+def _usual_size(each: Input, axis: int, dim: str, is_stream: bool, sizing: Sizing) -> int:
     rank = len(each.dims or ())
-    # With an empty cache, a decoder's mask is as long as its ids.
-    if "past" in dim and "+" not in dim:
-        return 0
+    # A decoder's mask is as long as its cache and its ids together.
+    if _ADDS_PAST.search(dim):
+        return sizing.past + _SEQUENCE
+    if "past" in dim:
+        return sizing.past
     if "batch" in dim or (axis == 0 and rank > 1):
-        return 1
+        return sizing.batch
     if "samples" in dim or re.search("audio|wave|input_values", each.name.lower()):
         return _AUDIO_SAMPLES if rank <= 2 else _IMAGE_SIDE
     if "channel" in dim and rank == 4:
         return 3
     if is_stream:
         # A recurrent state is (layers, batch, size).
-        return _AUDIO_CHUNK if rank <= 2 or axis == rank - 1 else 1
+        return _AUDIO_CHUNK if rank <= 2 or axis == rank - 1 else sizing.batch
     return _IMAGE_SIDE if rank >= 4 else _SEQUENCE
 
 

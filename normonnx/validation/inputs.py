@@ -18,7 +18,7 @@ from normonnx.files import PathLike, load_arrays
 from normonnx.graph.load import Model
 from normonnx.graph.weights import is_detached
 from normonnx.tensors import BFLOAT16, FLOAT32
-from normonnx.validation.generate import InputShapes, generate
+from normonnx.validation.generate import InputShapes, generate, generate_varied
 from normonnx.validation.signature import Input, inputs_of
 
 Feeds = dict[str, Any]
@@ -48,14 +48,19 @@ class FeedSet:
 
 
 def read_feeds(
-    model: Model, source: FeedSource | FeedSet, shapes: InputShapes | None = None, seed: int = 0
+    model: Model,
+    source: FeedSource | FeedSet,
+    shapes: InputShapes | None = None,
+    seed: int = 0,
+    varied: bool = True,
 ) -> FeedSet:
     """`source` is a mapping, several, an .npz file, a folder, or None for generated feeds."""
     if isinstance(source, FeedSet):
         return source
     inputs = inputs_of(model)
     if source is None:
-        return FeedSet(inputs, {"generated inputs": generate(model, shapes or {}, seed)})
+        make = generate_varied if varied else generate
+        return FeedSet(inputs, {"generated inputs": make(model, shapes or {}, seed)})
     if shapes:
         raise InputError("shapes are for generated inputs: give either shapes or inputs")
     if isinstance(source, Mapping):

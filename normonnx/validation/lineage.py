@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
@@ -10,34 +10,53 @@ from normonnx.graph.nodes import Node, Value
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
-def parents(value: Value) -> list[Value]:
-    """The values whose data its producer reads, with those that the producer's bodies read."""
-    node = value.producer
-    if node is None:
-        return []
-    read: list[Value] = [
-        v for inner in _with_inner(node) for v in inner.inputs if v and inner.reads_data(v)
-    ]
-    read += [v for inner in _with_inner(node) for body in inner.bodies for v in body.outputs]
+def operands(node: Node, data_only: bool = False) -> list[Value]:
+    """The values of its scope that the node or its bodies read, if wanted for more than a shape."""
+    read: list[Value] = []
+    for inner in _with_inner(node):
+        read += [v for v in inner.inputs if v and (not data_only or inner.reads_data(v))]
+        read += [value for body in inner.bodies for value in body.outputs]
     return [each for each in read if node.scope.values.get(each.name) is each]
+
+
+def parents(value: Value) -> list[Value]:
+    return operands(value.producer, data_only=True) if value.producer else []
+
+
+def children(value: Value) -> list[Value]:
+    return [each for node in value.readers for each in outermost(node).outputs if each]
+
+
+def reachable(
+    values: Iterable[Value], step: Callable[[Value], list[Value]], stops: Container[Value] = ()
+) -> set[Value]:
+    """The values, and all that steps lead to. No step is taken from one of `stops`."""
+    found = set(values)
+    pending = list(found)
+    while pending:
+        value = pending.pop()
+        new = set() if value in stops else set(step(value)) - found
+        found |= new
+        pending += new
+    return found
 
 
 def ancestors(values: Iterable[Value]) -> set[Value]:
     """The values, and all that they are computed from."""
-    found = set(values)
-    pending = list(found)
-    while pending:
-        new = set(parents(pending.pop())) - found
-        found |= new
-        pending += new
-    return found
+    return reachable(values, parents)
 
 
 def random_node(graph: Graph, name: str) -> Node | None:
     """A node that draws random numbers for this tensor."""
     producers = {each.producer for each in ancestors([graph.main.values[name]])}
     upstream = (node for node in graph.main.ordered() if node in producers)
-    return next((n for node in upstream for n in _with_inner(node) if _is_random(graph, n)), None)
+    return next((n for node in upstream for n in _with_inner(node) if is_random(graph, n)), None)
+
+
+def is_random(graph: Graph, node: Node) -> bool:
+    if node.op == "Dropout" and node.input(2):
+        return graph.constants.scalar(node.inputs[2]) != 0
+    return node.op.startswith(_RANDOM)
 
 
 def outermost(node: Node) -> Node:
@@ -45,12 +64,6 @@ def outermost(node: Node) -> Node:
     while node.scope.owner is not None:
         node = node.scope.owner
     return node
-
-
-def _is_random(graph: Graph, node: Node) -> bool:
-    if node.op == "Dropout" and node.input(2):
-        return graph.constants.scalar(node.inputs[2]) != 0
-    return node.op.startswith(_RANDOM)
 
 
 def _with_inner(node: Node) -> Iterator[Node]:

@@ -12,14 +12,13 @@ import numpy as np
 
 from normonnx.errors import ModelError
 from normonnx.execute.compare import Check, Status, compare
-from normonnx.execute.runners import Runner, open_baseline
+from normonnx.execute.runners import Feeds, Runner, open_baseline
 from normonnx.execute.taps import Subject
 from normonnx.graph.nodes import Value
 from normonnx.tensors import is_float
 from normonnx.validation.baseline import Baseline
-from normonnx.validation.edits import edits, named
-from normonnx.validation.inputs import FeedSet
 from normonnx.validation.lineage import ancestors, parents
+from normonnx.validation.pairing import Pairing, named
 
 #: Tensors are compared this many at a time, to bound the memory.
 _SAMPLE = 96
@@ -27,58 +26,43 @@ _SAMPLE = 96
 _TIGHTER = 4
 #: Perturbed runs in a search, where the verdict is settled and most tensors do differ.
 _RUNS = 3
-#: A tensor that needs this tolerance already feels the chaos that makes an output useless.
-_NEAR_CHAOS = 1e-2
 
 
-class TensorComparison:
+class Locator:
     """The baseline, and the same or a changed model in some runtime, on one set of feeds."""
 
     def __init__(
-        self, baseline: Baseline, other: Subject, runner: Runner, feeds: FeedSet, label: str
+        self, baseline: Baseline, other: Subject, pairing: Pairing, runner: Runner, feeds: Feeds
     ) -> None:
-        self._baseline, self._other, self._runner = baseline, other, runner
-        self._original, self._values = baseline.subject, baseline.subject.graph.main.values
-        self._label, self._feeds = label, feeds.read(label)
-
-    def compare(self, names: Sequence[str], tolerance: float | None) -> dict[str, Check]:
-        found, expected = self._found(names), self._expected(names)
-        checks = self._baseline.judge(self._feeds, found, expected, tolerance)
-        return {name: replace(check, feeds=self._label) for name, check in checks.items()}
+        self._baseline, self._other, self._pairing = baseline, other, pairing
+        self._runner, self._feeds = runner, feeds
+        self._values = pairing.original.main.values
 
     def located(self, check: Check) -> Check:
         """A failed check, with its place and its cause."""
         known = {check.name: check}
+        is_same_model = self._other is self._baseline.subject
         # If the runtime refuses further outputs, what is known so far still holds.
         with suppress(ModelError):
             while unknown := [n for n in self._suspects(check.name, known) if n not in known]:
-                sample = _evenly(unknown)
+                sample = evenly(unknown)
                 found = self._found([*sample, check.name])
                 expected = self._expected([*sample, check.name])
                 wanted = expected.pop(check.name)
-                if _is_cured(check, found[check.name], wanted):
+                if is_same_model and _is_cured(check, found[check.name], wanted):
                     return self._blame_fusion(check, sample, wanted)
                 tolerance = min(check.tolerance or 0, check.error or 0) / _TIGHTER or None
                 known |= self._baseline.judge(self._feeds, found, expected, tolerance, runs=_RUNS)
         first = known[self._suspects(check.name, known)[-1]]
-        node = self._values[first.name].producer
-        if node is None:
+        value = self._values[first.name]
+        if value.producer is None:
             return check
         size = f"is off by {first.error:.2g}" if first.passes_at else "differs"
         cause = "the runtime computes this node, or one that it fused into it, differently"
-        if self._other is not self._original:
-            cause = "; ".join(edits(self._original.graph, self._other.graph, first.name))
-        place = f"{named(node)}, whose tensor {first.name!r} {size}"
+        if not is_same_model:
+            cause = "; ".join(self._pairing.edits(value))
+        place = f"{named(value.producer)}, whose tensor {first.name!r} {size}"
         return replace(check, place=place, cause=cause)
-
-    def last_comparable(self, outputs: Sequence[str], tolerance: float | None) -> list[Check]:
-        """Stand-ins for outputs that cannot be compared: the latest tensors that can be."""
-        upstream = self._shared(ancestors(self._values[name] for name in outputs))
-        inner = [name for name in upstream if not self._values[name].is_output]
-        checks = self.compare(_evenly(inner), tolerance).values() if inner else ()
-        usable = list(filter(_can_stand_in, checks))
-        earlier = ancestors(each for c in usable for each in parents(self._values[c.name]))
-        return [check for check in usable if self._values[check.name] not in earlier]
 
     def _suspects(self, culprit: str, known: dict[str, Check]) -> list[str]:
         """The earliest tensor known to differ, last, after those that could have caused it."""
@@ -87,27 +71,25 @@ class TensorComparison:
             nearest = set(parents(self._values[culprit]))
             upstream = ancestors(nearest)
             # Two models may give one name to different things, which a sound reader then clears.
-            suspects = self._shared((upstream - ancestors(sound & upstream)) | nearest)
+            suspects = self._paired((upstream - ancestors(sound & upstream)) | nearest)
             earlier = next((n for n in suspects if n in known and known[n].failed), None)
             if earlier is None:
                 return [*suspects, culprit]
             culprit = earlier
 
-    def _shared(self, values: set[Value]) -> list[str]:
+    def _paired(self, values: set[Value]) -> list[str]:
         """The names of the float tensors that both models compute, in order."""
-        shared = []
-        for value in values:
-            other = self._other.graph.main.values.get(value.name)
-            is_computed = value.producer and other and other.producer and not value.is_constant
-            if is_computed and is_float(value.dtype) and value.dtype == other.dtype:  # type: ignore[union-attr]
-                shared.append((value.producer.position, value.name))  # type: ignore[union-attr]
-        return [name for _, name in sorted(shared)]
+        paired = (v for v in values if v in self._pairing.partners and is_float(v.dtype))
+        positions = sorted((v.producer.position, v.name) for v in paired if v.producer)
+        return [name for _, name in positions]
 
     def _found(self, names: Sequence[str]) -> dict[str, Any]:
-        return self._runner(self._other.exposing(names))(self._feeds)
+        partners = {name: self._pairing.partners[self._values[name]].name for name in names}
+        results = self._runner(self._other.exposing(partners.values()))(self._feeds)
+        return {name: results[partner] for name, partner in partners.items()}
 
     def _expected(self, names: Sequence[str]) -> dict[str, Any]:
-        results = open_baseline(self._original.exposing(names))(self._feeds)
+        results = open_baseline(self._baseline.subject.exposing(names))(self._feeds)
         return {name: results[name] for name in names}
 
     def _blame_fusion(self, check: Check, cure: list[str], expected: Any) -> Check:
@@ -126,19 +108,13 @@ class TensorComparison:
         return replace(check, place=named(node), cause=cause)
 
 
-def _can_stand_in(check: Check) -> bool:
-    """Of many tensors at the edge of chaos, some will narrowly miss their tolerance."""
-    error, tolerance = check.error or 0, check.tolerance or 0
-    is_at_edge = check.failed and tolerance > _NEAR_CHAOS and error < _TIGHTER * tolerance
-    return check.status is not Status.NOT_COMPARABLE and not is_at_edge
+def evenly(items: Sequence[Any]) -> list[Any]:
+    """As many of them as are compared at a time, from the first to the last."""
+    picks = np.linspace(0, len(items) - 1, min(len(items), _SAMPLE)).round()
+    return [items[int(pick)] for pick in picks]
 
 
 def _is_cured(check: Check, found: Any, expected: Any) -> bool:
     """An error that merely wavers around the tolerance is not cured."""
     tolerance = min(check.tolerance or np.inf, (check.error or 0) / _TIGHTER)
     return not compare("", "", found, expected, tolerance if tolerance < np.inf else None).failed
-
-
-def _evenly(names: list[str]) -> list[str]:
-    picks = np.linspace(0, len(names) - 1, min(len(names), _SAMPLE)).round()
-    return [names[int(pick)] for pick in picks]

@@ -25,7 +25,7 @@ from normonnx.validation.conditioning import Conditioning
 _FUSABLE = {*rules.ARITHMETIC, *rules.CASTS, *rules.REDUCTIONS, "Sqrt", "Reciprocal"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Oracle:
     graph: Graph
     nodes: list[Node]
@@ -60,12 +60,16 @@ class Oracle:
         return {name: each for name, each in constants.items() if each is not None} | dict(values)
 
 
-@dataclass
+@dataclass(eq=False)
 class ReferenceOracle(Oracle):
     """Compares a norm with the float64 reference."""
 
     match: Match
 
+    def reference(self, values: Arrays) -> np.ndarray:
+        return self.match.evaluate(self._with_constants(values))
+
+    @np.errstate(all="ignore")
     def check(self, values: Arrays, tolerance: float | None) -> Check:
         values = self._with_constants(values)
         try:
@@ -92,7 +96,7 @@ class ReferenceOracle(Oracle):
         return overflow and f"{self.kind} {self.name!r}: {overflow}."
 
 
-@dataclass
+@dataclass(eq=False)
 class NodesOracle(Oracle):
     """Compares a near miss with its nodes, run one by one. Optimizers take some for norms."""
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from normonnx.files import PathLike, atomic_output
-from normonnx.validation.report import ValidationReport
+
+if TYPE_CHECKING:
+    from normonnx.validation.report import ValidationReport
 
 
 @dataclass(frozen=True)
@@ -41,5 +44,5 @@ def save_page(report: ValidationReport, path: PathLike) -> None:
         lstrip_blocks=True,
     )
     page = templates.get_template("page.html").render(report=report, scale=scale)
-    with atomic_output(path) as file:
+    with atomic_output(path, report.sources) as file:
         file.write(page.encode(errors="replace"))

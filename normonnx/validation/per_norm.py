@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from normonnx.execute.taps import Arrays, Subject, Taps, can_tap
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.progress import track
-from normonnx.validation.oracles import find_oracles
+from normonnx.validation.oracles import Oracle, find_oracles
 
 
 class NormChecks:
@@ -29,20 +28,25 @@ class NormChecks:
         self._taps = Taps(graph, [(oracle.scope, oracle.tapped) for oracle in self._reachable])
         self.model = self._taps.model
 
-    def judge(self, feeds: Arrays, results: Arrays) -> tuple[list[Check], dict[int, str]]:
-        """One check for each oracle, and the warnings by oracle."""
-        checks, cautions = {}, {}
-        with np.errstate(all="ignore"):
-            for index, oracle in enumerate(track(self._reachable, "Checking norms")):
-                runs = []
-                for values in self._taps.read(index, feeds, results):
-                    runs.append(oracle.check(values, self._tolerance))
-                    if caution := oracle.warning(values):
-                        cautions[index] = caution
-                idle = oracle.unchecked("these inputs do not reach it")
-                checks[id(oracle)] = reduce(worse, runs) if runs else idle
+    def runs(self, feeds: Arrays, results: Arrays) -> Iterator[tuple[Oracle, Arrays]]:
+        """Each oracle with its tensors, for each time that its scope ran."""
+        for index, oracle in enumerate(track(self._reachable, "Checking norms")):
+            yield from ((oracle, values) for values in self._taps.read(index, feeds, results))
+
+    @np.errstate(all="ignore")
+    def judge(self, feeds: Arrays, results: Arrays) -> tuple[list[Check], dict[Oracle, str]]:
+        """One check for each oracle, and the warnings."""
+        checks: dict[Oracle, Check] = {}
+        cautions = {}
+        for oracle, values in self.runs(feeds, results):
+            check = oracle.check(values, self._tolerance)
+            checks[oracle] = worse(checks.get(oracle, check), check)
+            if caution := oracle.warning(values):
+                cautions[oracle] = caution
+        for oracle in self._reachable:
+            checks.setdefault(oracle, oracle.unchecked("these inputs do not reach it"))
         hidden = "its tensors cannot be read out of its subgraph"
-        return [checks.get(id(s)) or s.unchecked(hidden) for s in self.oracles], cautions
+        return [checks.get(each) or each.unchecked(hidden) for each in self.oracles], cautions
 
 
 class NormChecker:

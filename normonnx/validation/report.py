@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from normonnx.execute.compare import Check, Status
-from normonnx.files import PathLike
+from normonnx.files import NO_SOURCES, PathLike, Sources
 
 
 @dataclass
@@ -19,6 +19,8 @@ class Verdict:
     outputs: list[Check] = field(default_factory=list)
     #: Why the runtime could not load or run the model.
     error: str = ""
+    #: False if the outputs differ, and their excuse may hide a fault.
+    is_conclusive: bool = True
 
     @property
     def checks(self) -> list[Check]:
@@ -35,7 +37,7 @@ class Verdict:
         if self.error:
             return Status.CANNOT_RUN
         compared = any(check.status is Status.PASSED for check in self.checks)
-        return Status.PASSED if compared else Status.NOT_COMPARABLE
+        return Status.PASSED if compared and self.is_conclusive else Status.NOT_COMPARABLE
 
 
 @dataclass
@@ -45,6 +47,8 @@ class ValidationReport:
     inputs: list[str]
     verdicts: list[Verdict]
     warnings: list[str]
+    #: The files that were read, which `save_html` does not overwrite.
+    sources: Sources = field(default=NO_SOURCES, repr=False)
 
     @property
     def status(self) -> Status:

@@ -45,7 +45,24 @@ def test_generated_inputs_are_valid_and_seeded():
     np.testing.assert_array_equal(first["attention_mask"], np.ones((3, 40)))
     assert (first["input_ids"] == again["input_ids"]).all()
     assert (first["input_ids"] != other["input_ids"]).any()
-    assert feeds_of(TEXT_MODEL, None, shapes={"length": 7})[0]["input_ids"].shape == (1, 7)
+    assert feeds_of(TEXT_MODEL, None, shapes={"length": 7})[0]["input_ids"].shape == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "shapes"),
+    [
+        ("float[N, 3, H, W] x", "y = Neg(x)", [(2, 3, 64, 96)]),
+        ("float[?, ?, ?] x", "y = Neg(x)", [(2, 16, 24)]),
+        ("float[N, S] x, float[N, T] z", "y = Concat<axis = 1>(x, z)", [(2, 16), (2, 24)]),
+        ("float[N, S] x, float[N, T] z", "y = Add(x, z)", [(2, 16), (2, 16)]),
+        ("float[N, 3, H, W] x", "y = MatMul(x, x)", [(2, 3, 64, 64)]),
+        ("float[N, 3, H, W] x", "y = Squeeze(x, first)", [(1, 3, 64, 96)]),
+        ("float[N, past] x, float[N, total] z", "y = Neg(x)", [(2, 3), (2, 19)]),
+    ],
+)
+def test_dynamic_axes_get_distinct_sizes_where_the_model_allows_it(inputs, body, shapes):
+    model = parse(f"g ({inputs}) => (y) {{ {body} }}", first=[0])
+    assert [each.shape for each in feeds_of(model, None)[0].values()] == shapes
 
 
 def test_a_streaming_model_gets_one_chunk_and_one_state():

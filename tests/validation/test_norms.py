@@ -92,7 +92,7 @@ def test_group_normalization_cancels_at_a_large_mean():
     cured = normonnx.optimize(model, target="kernels").model
     assert normonnx.validate(cured, inputs=feeds).passed
     (against, _) = normonnx.validate(cured, against=model, inputs=feeds).verdicts
-    assert against.status == "not comparable"
+    assert [check.status for check in against.outputs] == ["not comparable", "passed"]
     assert "baseline's own group norm 'suspect' is off" in against.outputs[0].cause
 
 

@@ -46,7 +46,8 @@ def with_tail(tail, first="n = LayerNormalization(x, s)", **arrays):
 
 
 def test_a_changed_epsilon_is_named():
-    (failure,) = normonnx.validate(conv_bn(0.06), against=conv_bn(0.05)).failures
+    norm, failure = normonnx.validate(conv_bn(0.06), against=conv_bn(0.05)).failures
+    assert (norm.name, norm.where) == ("bn", "its ε is 0.06, and was 0.05")
     assert failure.place.startswith("BatchNormalization 'bn'")
     assert failure.cause == "its epsilon is 0.06, and was 0.05"
 
@@ -69,7 +70,7 @@ def test_a_single_edit_is_found_although_later_layers_damp_it():
         first = f"[norm] n = LayerNormalization<epsilon = {epsilon}>(x, s)"
         return with_tail("small = Mul(n, k)\n y = Add(x, small)", first, k=1e-5)
 
-    (failure,) = normonnx.validate(damped(0.06), against=damped(0.05)).failures
+    _, failure = normonnx.validate(damped(0.06), against=damped(0.05)).failures
     assert (failure.name, failure.cause) == ("n", "its epsilon is 0.06, and was 0.05")
     assert normonnx.validate(damped(0.06), against=damped(0.05), tolerance=1e-4).passed
 
@@ -117,12 +118,12 @@ def test_a_random_output_is_not_comparable_but_what_comes_before_is():
     against, runtime = normonnx.validate(random_tail(1), against=random_tail(2)).verdicts
     output, tensor = against.outputs
     assert "random" in output.cause
-    assert (output.status, tensor.name, tensor.status) == ("not comparable", "n", "passed")
+    assert (output.status, tensor.name, tensor.status) == ("not comparable", "all nodes", "passed")
     assert runtime.norms[0].status == "passed"
 
     changed = random_tail(1, s=positive(64, seed=1))
-    (failure,) = normonnx.validate(changed, against=random_tail(2)).failures
-    assert failure.name == "n"
+    norm, piece = normonnx.validate(changed, against=random_tail(2)).failures
+    assert (norm.kind, piece.kind, piece.name) == ("layer norm", "piece", "n")
 
 
 def test_a_chaotic_output_is_not_comparable():
@@ -185,7 +186,7 @@ def test_a_few_near_ties_do_not_excuse_all_integers():
     assert failure.place.startswith("Abs 'y'")
 
 
-def test_a_runtime_is_compared_up_to_where_chaos_begins():
+def test_a_runtime_is_compared_piece_by_piece_where_chaos_hides_it():
     model = parse(
         """g (float[4, 64] x) => (float[4, 64] y) {
             h = MatMul(x, w)
@@ -197,9 +198,9 @@ def test_a_runtime_is_compared_up_to_where_chaos_begins():
         k=1e7,
         **statistics(64),
     )
-    output, tensor = normonnx.validate(model).verdicts[0].outputs
+    output, *pieces = normonnx.validate(model).verdicts[0].outputs
     assert "chaotic" in output.cause
-    assert (tensor.name, tensor.status) == ("large", "passed")
+    assert [each.name for each in pieces if each.status == "passed"] == ["h", "n", "large", "y"]
 
 
 def test_the_sign_of_a_part_of_a_spectrum_that_should_be_zero_is_chaotic():

@@ -8,6 +8,8 @@ import onnx
 import pytest
 from support import command, noise, parse, statistics
 
+import normonnx
+
 NAME = "<script>alert(1)</script> [bold]é"
 
 
@@ -55,7 +57,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 
     parser.handle_starttag, parser.handle_data = start, texts.append
     parser.feed((tmp_path / "report.html").read_text())
-    assert (tags.count("svg"), tags.count("circle"), tags.count("rect")) == (2, 1, 2)
+    assert (tags.count("svg"), tags.count("circle"), tags.count("rect")) == (2, 2, 2)
     assert "script" not in tags
     assert all(link.startswith("data:") for link in links)
     assert NAME in texts
@@ -96,3 +98,19 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_work(arguments, tmp
     status, _, err = command(name, tmp_path / "unread.onnx", *options, tmp_path / "no" / "out")
     assert status == 2
     assert "cannot write" in err
+
+
+@pytest.mark.parametrize("path", ["a.onnx", "big.onnx", "big.data", "feeds/0.npz"])
+def test_the_page_overwrites_nothing_that_was_read(path, tmp_path):
+    external = {"save_as_external_data": True, "location": "big.data", "size_threshold": 0}
+    onnx.save(onnx.load("a.onnx"), "big.onnx", **external)
+    (tmp_path / "feeds").mkdir()
+    np.savez("feeds/0.npz", x=noise(2, 4))
+    before = (tmp_path / path).read_bytes()
+    options = "--against", "big.onnx", "--inputs", "feeds", "--html", path
+    status, _, err = command("validate", "a.onnx", *options)
+    assert status == 2
+    assert "would overwrite" in err
+    with pytest.raises(normonnx.OutputError):
+        normonnx.validate("a.onnx", against="big.onnx", inputs="feeds").save_html(path)
+    assert (tmp_path / path).read_bytes() == before

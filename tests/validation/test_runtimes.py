@@ -53,6 +53,27 @@ def test_models_past_the_size_of_a_protobuf(runtime, tmp_path, monkeypatch):
     assert normonnx.validate(path, against=path, runtimes=runtime).passed
 
 
+@pytest.mark.parametrize("runtime", EXTRAS)
+def test_inputs_that_are_unused_or_renamed_and_outputs_that_are_sizes(runtime):
+    text = """g (float[3] unused, float[2, 8] x, float[2, 8] z) => (float[2, 8] y, int64[2] sizes) {
+        h = Dropout(x)  n = LayerNormalization(h, s)  y = Sub(n, z)  sizes = Shape(y)
+    }"""
+    assert normonnx.validate(parse(text, s=noise(8)), runtimes=runtime).passed
+
+
+@pytest.mark.skipif(not find_spec("openvino"), reason="needs openvino")
+def test_the_caller_keeps_openvinos_converter():
+    """A stand-in takes the place of the converter, which would report being imported."""
+    script = (
+        "import sys, types, normonnx\n"
+        "normonnx.validate(normonnx.export('rms', (2, 4)), runtimes='openvino')\n"
+        "sys.modules['openvino.tools.ovc'] = types.SimpleNamespace(convert_model=print)\n"
+        "from openvino import convert_model\n"
+        "assert convert_model is print"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.parametrize("runtime", ["openvino", "tract"])
 def test_a_missing_runtime_says_what_to_install(runtime, monkeypatch):
     monkeypatch.setitem(sys.modules, runtime, None)
