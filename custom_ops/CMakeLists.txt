@@ -19,6 +19,16 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
+# Sets `result` to the folder of a Python package, or to nothing.
+function(find_python_package name result)
+  find_package(Python COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${result} "${folder}" PARENT_SCOPE)
+endfunction()
+
 file(GLOB common_sources CONFIGURE_DEPENDS common/*.cpp)
 add_library(normonnx_ops SHARED ${common_sources})
 
@@ -40,8 +50,13 @@ endif()
 # Each of these folders adds its sources to normonnx_ops.
 add_subdirectory(cpu)
 if(NORMONNX_CUDA)
-  # Where there is no toolkit, pip fetches nvcc into the build's site-packages.
-  find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc PATH_SUFFIXES nvidia/cu13/bin)
+  # pip fetches this nvcc where the user has none. Its libraries are in lib, and it looks in lib64.
+  find_python_package(nvidia.cu13 cuda_wheels)
+  if(SKBUILD AND EXISTS "${cuda_wheels}/bin/nvcc" AND NOT CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_COMPILER ${cuda_wheels}/bin/nvcc)
+    set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${cuda_wheels}/lib\"")
+    set(CUDA_CUDART ${cuda_wheels}/lib/libcudart.so.13 CACHE FILEPATH "")
+  endif()
   enable_language(CUDA)
   add_subdirectory(cuda)
   target_compile_definitions(normonnx_ops PRIVATE NORMONNX_WITH_CUDA)

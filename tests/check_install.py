@@ -40,10 +40,11 @@ class Environment:
             text=True,
         )
         assert (done.returncode != 0) == fails, done.stdout + done.stderr
-        return done.stdout
+        return done
 
     def install(self, *arguments, fails=False):
-        self.run("pip", "install", "--no-compile", *arguments, fails=fails)
+        """Returns the build's log."""
+        return self.run("pip", "install", "-v", "--no-compile", *arguments, fails=fails).stderr
 
     def keep_on_path(self, *programs):
         folder = self.folder / "path"
@@ -54,7 +55,7 @@ class Environment:
         self.variables.pop("CXX", None)
 
     def info(self):
-        return json.loads(self.run("normonnx", "info", "--json"))
+        return json.loads(self.run("normonnx", "info", "--json").stdout)
 
     def check_commands(self):
         self.run("pip", "check")
@@ -99,7 +100,7 @@ def check_broken_build(environment):
     shutil.unpack_archive(build_sdist(environment.folder), environment.folder / "source")
     (source,) = (environment.folder / "source").iterdir()
     (source / "custom_ops" / "common" / "c_api.h").write_text("#error broken\n")
-    environment.install("--no-deps", source)
+    assert "error: #error broken" in environment.install("--no-deps", source)
     assert not list(environment.programs.parent.glob("lib/*/site-packages/normonnx/lib/*"))
     environment.install("--no-deps", source, "-C", "normonnx.require-kernels=true", fails=True)
 
@@ -107,7 +108,7 @@ def check_broken_build(environment):
 def check_gpu(environment):
     """With the nvcc that pip fetches."""
     environment.keep_on_path("g++", "gcc", "as", "ld", "strip")
-    environment.install(ROOT, *FOR_GPU)
+    assert "nvidia/cu13/bin/nvcc" in environment.install(ROOT, *FOR_GPU)
     check_ready_for_gpu(environment)
 
 

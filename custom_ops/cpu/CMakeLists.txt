@@ -1,10 +1,6 @@
 # PyPI has no xsimd of its own, but pythran ships its headers.
 if(NOT XSIMD_INCLUDE_DIR)
-  find_package(Python COMPONENTS Interpreter)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c
-      "import importlib.util as u; print(u.find_spec('pythran').submodule_search_locations[0])"
-    OUTPUT_VARIABLE pythran_dir OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_python_package(pythran pythran_dir)
   find_path(XSIMD_INCLUDE_DIR xsimd/xsimd.hpp HINTS ${pythran_dir} NO_CMAKE_FIND_ROOT_PATH)
   if(NOT XSIMD_INCLUDE_DIR)
     message(FATAL_ERROR "xsimd was not found: pip install pythran, or set XSIMD_INCLUDE_DIR")
