@@ -19,14 +19,21 @@ const Backend& find_backend(const std::string& device) {
 }
 
 Description describe_call(const NormonnxCall& call) {
-  const Op& op = find_op(call.op);
+  const Op* found = &find_op(call.op);
+  std::optional<Op> with_stages;
+  std::optional<FusionSettings> fused;
+  if (call.fusion) {
+    if (call.device != std::string("cpu"))
+      throw std::invalid_argument("stages and blocks need the CPU");
+    fused = add_fusion(with_stages.emplace(*found), *call.fusion);
+    found = &*with_stages;
+  }
+  const Op& op = *found;
   const auto dtype = static_cast<DType>(call.dtype);
   if (!std::count(std::begin(kDTypes), std::end(kDTypes), dtype)) {
     throw std::invalid_argument("X must be float32, float16 or bfloat16");
   }
-  if (call.input_count != op.inputs.size()) {
-    throw std::invalid_argument("the op takes " + std::to_string(op.inputs.size()) + " inputs");
-  }
+  check_input_count(op, call.input_count);
   for (size_t i = 0; i < call.input_count; ++i) {
     const Tensor& tensor = call.inputs[i];
     check_rank(op.inputs[i], tensor.rank);
@@ -40,7 +47,8 @@ Description describe_call(const NormonnxCall& call) {
                               call.alpha,
                               call.num_groups,
                               call.correction,
-                              std::vector<int64_t>(call.axes, call.axes + call.axis_count)};
+                              std::vector<int64_t>(call.axes, call.axes + call.axis_count),
+                              fused};
   check_attributes(op, attributes);
   return Description(op, dtype, attributes, call.inputs);
 }

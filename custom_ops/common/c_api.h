@@ -22,6 +22,21 @@ typedef struct {
 } NormonnxTensor;
 
 typedef struct {
+  const char* activation;  // An ONNX op's name, "Silu", "GeluTanh", or empty.
+  float alpha;
+  float beta;
+  int64_t adds;  // Whether the stage has a bias (before) or an addend (after).
+} NormonnxStage;
+
+// The attributes of the ops that exist only inside a Session. See docs/kernels.md.
+typedef struct {
+  int64_t block;
+  int64_t channels;
+  NormonnxStage before;
+  NormonnxStage after;
+} NormonnxFusion;
+
+typedef struct {
   const char* device;  // "cpu" or "cuda".
   const char* op;      // With its activation suffix.
   int dtype;           // An ONNX type number.
@@ -48,6 +63,8 @@ typedef struct {
   // Two more attributes.
   float floor;
   float offset;
+
+  const NormonnxFusion* fusion;  // May be null.
 } NormonnxCall;
 
 // Both return null, or an error message that lasts until this thread's next call.

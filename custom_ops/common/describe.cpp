@@ -155,8 +155,8 @@ void describe_weight(Problem& p, AxisSet reduced, const Tensor& x, const Tensor&
   }
 }
 
-void describe_channels(Problem& p, const Op& op, int64_t num_groups, const Tensor* inputs) {
-  const Tensor& x = inputs[0];
+void describe_channels(Problem& p, const Op& op, int64_t num_groups, const Tensor& x,
+                       const Tensor* inputs) {
   const size_t least_rank = op.norm == Norm::GlobalResponse ? 3 : 2;
   if (x.rank < least_rank) {
     refuse("X has shape " + shape_text(x) + ", but must have rank " + std::to_string(least_rank) +
@@ -206,13 +206,91 @@ void describe_channels(Problem& p, const Op& op, int64_t num_groups, const Tenso
       case Input::Amplitude: p.amplitude = per_channel(); break;
       case Input::MeanWeights: p.mean_weights = weights(); break;
       case Input::VarWeights: p.var_weights = weights(); break;
-      case Input::X: case Input::Residual: break;
+      default: break;
     }
     // clang-format on
   }
 }
 
+StageActivation find_activation(const std::string& name) {
+  constexpr const char* names[] = {"",         "Relu", "LeakyRelu", "Silu",      "Gelu",
+                                   "GeluTanh", "Elu",  "Clip",      "HardSwish", "PRelu"};
+  const auto found = std::find(std::begin(names), std::end(names), name);
+  if (found == std::end(names)) refuse("a stage has no activation " + name);
+  return static_cast<StageActivation>(found - names);
+}
+
+Stage stage_of(const NormonnxStage& settings) {
+  Stage stage;
+  stage.activation = find_activation(settings.activation);
+  stage.alpha = settings.alpha;
+  stage.beta = settings.beta;
+  return stage;
+}
+
+// X without the padding of its channels.
+Tensor unpadded(const Tensor& x, const FusionSettings& settings, int64_t* shape) {
+  const int64_t block = settings.fusion.block;
+  const bool is_padded = x.rank == 4 && x.shape[1] % block == 0;
+  if (!is_padded || settings.channels > x.shape[1] || settings.channels <= x.shape[1] - block) {
+    refuse("X has shape " + shape_text(x) + ", which is not " + std::to_string(settings.channels) +
+           " channels in blocks of " + std::to_string(block));
+  }
+  std::copy_n(x.shape, x.rank, shape);
+  shape[1] = settings.channels;
+  return {x.data, shape, x.rank};
+}
+
+// `x` has the shape of what is normalized, and `stored` that of its buffer.
+void describe_stages(Fusion& fusion, const Op& op, const Tensor& x, const Tensor& stored,
+                     const Tensor* inputs) {
+  for (size_t i = 1; i < op.inputs.size(); ++i) {
+    const Input input = op.inputs[i];
+    const Tensor& tensor = inputs[i];
+    const auto slope = [&]() -> AxisValues {
+      const AxisSet spanned = spanned_axes(input, tensor, x);
+      if (!spanned || gaps(spanned)) refuse_shape(input, tensor, x, "span neighbouring axes");
+      if (fusion.block && spanned != only(1)) refuse_shape(input, tensor, x, "span the channels");
+      return {floats(tensor), extent(x, spanned), extent(x, after(spanned))};
+    };
+    if (input == Input::SlopeBefore) fusion.before.slope = slope();
+    if (input == Input::SlopeAfter) fusion.after.slope = slope();
+    if (input == Input::BiasBefore) {
+      const int64_t length = size_from_end(x, 1);
+      if (!has_shape(tensor, {length})) refuse_shape(input, tensor, x, "span the last axis");
+      fusion.before.bias = {floats(tensor), length, 1};
+    }
+    if (input == Input::Addend) {
+      if (!std::equal(stored.shape, stored.shape + stored.rank, tensor.shape,
+                      tensor.shape + tensor.rank)) {
+        refuse_shape(input, tensor, stored, "have the same shape");
+      }
+      fusion.after.addend = floats(tensor);
+    }
+  }
+}
+
 }  // namespace
+
+FusionSettings add_fusion(Op& op, const NormonnxFusion& settings) {
+  const Fusion fusion{settings.block, stage_of(settings.before), stage_of(settings.after)};
+  for (const Norm norm : {Norm::Batch, Norm::MeanOnly, Norm::BatchStats, Norm::Weight}) {
+    if (op.norm == norm) refuse("only a norm within a sample takes stages or blocks");
+  }
+  if (fusion.block != 0 && fusion.block != 8 && fusion.block != 16)
+    refuse("block must be 0, 8 or 16");
+  const bool has_blocked_form = !op.has(kChannelsLast) && !op.has(kResidual) &&
+                                op.activation != Activation::Snake && !settings.before.adds;
+  if (fusion.block && !has_blocked_form) refuse("there is no kernel for the blocked layout");
+  if (op.has(kResidual) && fusion.before.activation != StageActivation::None) {
+    refuse("the sum takes no activation");
+  }
+  if (settings.before.adds) op.inputs.push_back(Input::BiasBefore);
+  if (fusion.before.activation == StageActivation::PRelu) op.inputs.push_back(Input::SlopeBefore);
+  if (settings.after.adds) op.inputs.push_back(Input::Addend);
+  if (fusion.after.activation == StageActivation::PRelu) op.inputs.push_back(Input::SlopeAfter);
+  return {fusion, settings.channels};
+}
 
 void check_attributes(const Op& op, const Attributes& attributes) {
   const auto check_size = [](const std::string& name, float value) {
@@ -226,6 +304,11 @@ void check_attributes(const Op& op, const Attributes& attributes) {
   }
   if (op.has(kNumGroups) && attributes.num_groups < 1) refuse("num_groups must be positive");
   if (op.has(kAxes) && attributes.axes.empty()) refuse("axes must not be empty");
+}
+
+void check_input_count(const Op& op, size_t count) {
+  if (count != op.inputs.size())
+    refuse("the op takes " + std::to_string(op.inputs.size()) + " inputs");
 }
 
 void check_rank(Input input, size_t rank) {
@@ -256,12 +339,23 @@ Description::Description(const Op& op, DType dtype, const Attributes& attributes
     const int64_t smaller = std::min(element_count(x), element_count(residual));
     if (smaller != element_count(output)) p.broadcast = &broadcast_;
   }
+  Tensor normalized = output;
+  int64_t unpadded_shape[4];
+  if (attributes.fused) {
+    if (dtype != DType::Float32) refuse("stages and blocks need float32");
+    fusion_ = attributes.fused->fusion;
+    p.fusion = &fusion_;
+    if (p.is_blocked()) normalized = unpadded(x, *attributes.fused, unpadded_shape);
+    describe_stages(fusion_, op, normalized, output, inputs);
+  }
   if (!op.has(kAxes)) {
-    describe_channels(p, op, attributes.num_groups, inputs);
+    describe_channels(p, op, attributes.num_groups, normalized, inputs);
   } else if (op.norm == Norm::Weight) {
     describe_weight(p, reduced_axes(attributes.axes, x), x, inputs[1]);
   } else {
-    describe_layer(p, op, reduced_axes(attributes.axes, output), output, inputs);
+    const AxisSet reduced = reduced_axes(attributes.axes, normalized);
+    if (p.is_blocked() && reduced != only(1)) refuse("in the blocked layout, axes must be [1]");
+    describe_layer(p, op, reduced, normalized, inputs);
   }
   if (!std::count(output.shape, output.shape + output.rank, 0)) problem = p;
 }

@@ -89,6 +89,14 @@ const std::vector<Op>& all_ops() {
   return ops;
 }
 
+const std::vector<Op>& session_ops() {
+  static const std::vector<Op> ops = {
+      {"SessionNorm", Norm::Layer, kSession, {Input::X}},
+      {"SessionAddNorm", Norm::Layer, kSession | kResidual, {Input::X}},
+  };
+  return ops;
+}
+
 const Op& find_op(std::string_view name) {
   for (const Op& op : all_ops()) {
     if (op.name == name) return op;
@@ -97,9 +105,10 @@ const Op& find_op(std::string_view name) {
 }
 
 const char* input_name(Input input) {
-  constexpr const char* names[] = {"X",           "residual",  "scale",    "bias",
-                                   "mean",        "var",       "gate",     "mean_weights",
-                                   "var_weights", "frequency", "amplitude"};
+  constexpr const char* names[] = {
+      "X",         "residual",    "scale",        "bias",        "mean",
+      "var",       "gate",        "mean_weights", "var_weights", "frequency",
+      "amplitude", "bias_before", "slope_before", "addend",      "slope_after"};
   return names[static_cast<int>(input)];
 }
 

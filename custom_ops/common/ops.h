@@ -11,7 +11,7 @@ namespace normonnx {
 
 constexpr const char* kDomain = "normonnx";
 constexpr DType kDTypes[] = {DType::Float32, DType::Float16, DType::BFloat16};
-constexpr size_t kMaxInputs = 9;
+constexpr size_t kMaxInputs = 13;
 
 enum class Input {
   X,
@@ -25,6 +25,11 @@ enum class Input {
   VarWeights,
   Frequency,
   Amplitude,
+  // Of the stages.
+  BiasBefore,
+  SlopeBefore,
+  Addend,
+  SlopeAfter,
 };
 
 enum Trait : unsigned {
@@ -35,7 +40,8 @@ enum Trait : unsigned {
   kPerSample = 1 << 4,  // Scale and bias may be (1, C) or (N, C).
   kChannelsLast = 1 << 5,
   kResidual = 1 << 6,
-  kGuards = 1 << 7,  // The attributes floor and offset.
+  kGuards = 1 << 7,   // The attributes floor and offset.
+  kSession = 1 << 8,  // Stands for the op that its attribute `op` names, with a Fusion.
 };
 
 struct Op {
@@ -50,6 +56,9 @@ struct Op {
 
 // Every op, once for each activation that it takes.
 const std::vector<Op>& all_ops();
+
+// The ops that only a Session writes. They are no part of the format.
+const std::vector<Op>& session_ops();
 
 // Throws std::invalid_argument for an unknown name.
 const Op& find_op(std::string_view name);

@@ -23,9 +23,9 @@ namespace normonnx::ort {
 constexpr uint32_t kApiVersion = 18;
 
 // ORT's enums are passed as int.
-constexpr int kFail = 1, kInvalidArgument = 2;  // OrtErrorCode
-constexpr int kRequired = 0, kOptional = 1;     // OrtCustomOpInputOutputCharacteristic
-constexpr int kMemTypeDefault = 0;              // OrtMemType
+constexpr int kFail = 1, kInvalidArgument = 2;              // OrtErrorCode
+constexpr int kRequired = 0, kOptional = 1, kVariadic = 2;  // OrtCustomOpInputOutputCharacteristic
+constexpr int kMemTypeDefault = 0;                          // OrtMemType
 
 struct CustomOp;
 using Status = OrtStatus*;
@@ -47,6 +47,8 @@ using ShapeInfo = OrtTensorTypeAndShapeInfo;
   F(76, AllocatorFree, Status, OrtAllocator*, void*) \
   F(85, KernelInfoGetAttribute_float, Status, const OrtKernelInfo*, const char*, float*) \
   F(86, KernelInfoGetAttribute_int64, Status, const OrtKernelInfo*, const char*, int64_t*) \
+  F(87, KernelInfoGetAttribute_string, Status, const OrtKernelInfo*, const char*, char*, size_t*) \
+  F(88, KernelContext_GetInputCount, Status, const OrtKernelContext*, size_t*) \
   F(89, KernelContext_GetOutputCount, Status, const OrtKernelContext*, size_t*) \
   F(90, KernelContext_GetInput, Status, const OrtKernelContext*, size_t, const OrtValue**) \
   F(91, KernelContext_GetOutput, Status, OrtKernelContext*, size_t, const int64_t*, size_t, \

@@ -7,31 +7,74 @@
 namespace normonnx::ort {
 namespace {
 
-Attributes read_attributes(const Api& api, const Op& op, const OrtKernelInfo* info) {
-  const auto read = [&](const char* name, const char* type, auto getter, auto... results) {
-    if (Status status = getter(info, name, results...)) {
-      api.ReleaseStatus(status);
+// Every attribute is required.
+class AttributeReader {
+ public:
+  AttributeReader(const Api& api, const OrtKernelInfo* info) : api_(api), info_(info) {}
+
+  float number(const std::string& name) const {
+    float value = 0;
+    read(name, "float", api_.KernelInfoGetAttribute_float, &value);
+    return value;
+  }
+
+  int64_t integer(const std::string& name) const {
+    int64_t value = 0;
+    read(name, "int", api_.KernelInfoGetAttribute_int64, &value);
+    return value;
+  }
+
+  std::vector<int64_t> integers(const std::string& name) const {
+    return list<int64_t>(name, "ints", api_.KernelInfoGetAttributeArray_int64);
+  }
+
+  std::string text(const std::string& name) const {
+    return list<char>(name, "string", api_.KernelInfoGetAttribute_string).data();  // Ends in a NUL.
+  }
+
+ private:
+  template <class Getter, class... Results>
+  void read(const std::string& name, const char* type, Getter getter, Results... results) const {
+    if (Status status = getter(info_, name.c_str(), results...)) {
+      api_.ReleaseStatus(status);
       throw std::invalid_argument(std::string("needs the ") + type + " attribute " + name);
     }
-  };
-  const auto get_float = api.KernelInfoGetAttribute_float;
-  const auto get_int = api.KernelInfoGetAttribute_int64;
-  const auto get_ints = api.KernelInfoGetAttributeArray_int64;
-  Attributes attributes;
-  if (op.has(kEpsilon)) read("epsilon", "float", get_float, &attributes.epsilon);
-  if (op.has(kGuards)) read("floor", "float", get_float, &attributes.floor);
-  if (op.has(kGuards)) read("offset", "float", get_float, &attributes.offset);
-  if (op.has(kCorrection)) read("correction", "int", get_int, &attributes.correction);
-  if (op.has(kNumGroups)) read("num_groups", "int", get_int, &attributes.num_groups);
-  if (op.activation == Activation::LeakyRelu) read("alpha", "float", get_float, &attributes.alpha);
-  if (op.has(kAxes)) {
-    size_t count = 0;
-    read("axes", "ints", get_ints, nullptr, &count);
-    attributes.axes.resize(count);
-    read("axes", "ints", get_ints, attributes.axes.data(), &count);
   }
+
+  template <class T, class Getter>
+  std::vector<T> list(const std::string& name, const char* type, Getter getter) const {
+    size_t count = 0;
+    read(name, type, getter, nullptr, &count);
+    std::vector<T> values(count);
+    read(name, type, getter, values.data(), &count);
+    return values;
+  }
+
+  const Api& api_;
+  const OrtKernelInfo* info_;
+};
+
+Attributes read_attributes(const AttributeReader& read, const Op& op) {
+  Attributes attributes;
+  if (op.has(kEpsilon)) attributes.epsilon = read.number("epsilon");
+  if (op.has(kGuards)) attributes.floor = read.number("floor");
+  if (op.has(kGuards)) attributes.offset = read.number("offset");
+  if (op.has(kCorrection)) attributes.correction = read.integer("correction");
+  if (op.has(kNumGroups)) attributes.num_groups = read.integer("num_groups");
+  if (op.has(kAxes)) attributes.axes = read.integers("axes");
+  if (op.activation == Activation::LeakyRelu) attributes.alpha = read.number("alpha");
   check_attributes(op, attributes);
   return attributes;
+}
+
+FusionSettings read_fusion(const AttributeReader& read, Op& op) {
+  const std::string before = read.text("before"), after = read.text("after");
+  const auto stage = [&](const std::string& name, const std::string& activation) {
+    return NormonnxStage{activation.c_str(), read.number(name + "_alpha"),
+                         read.number(name + "_beta"), read.integer(name + "_adds")};
+  };
+  return add_fusion(op, {read.integer("block"), read.integer("channels"), stage("before", before),
+                         stage("after", after)});
 }
 
 struct IntraOpPool {
@@ -76,14 +119,20 @@ class DeviceScratch {
 
 Kernel::Kernel(const Api& api, const Op& op, DType dtype, const Backend& backend,
                const OrtKernelInfo* info)
-    : api_(api),
-      op_(op),
-      dtype_(dtype),
-      backend_(backend),
-      attributes_(read_attributes(api, op, info)) {}
+    : api_(api), op_(op), dtype_(dtype), backend_(backend) {
+  const AttributeReader read(api, info);
+  if (op.has(kSession)) op_ = find_op(read.text("op"));
+  if (op_.has(kResidual) != op.has(kResidual))
+    throw std::invalid_argument("cannot stand for " + op_.name);
+  attributes_ = read_attributes(read, op_);
+  if (op.has(kSession)) attributes_.fused = read_fusion(read, op_);
+}
 
 Status Kernel::compute(OrtKernelContext* context) const {
   return status_of(api_, op_.name, [&] {
+    size_t input_count = 0;
+    check(api_, api_.KernelContext_GetInputCount(context, &input_count));
+    check_input_count(op_, input_count);
     int64_t shapes[kMaxInputs][kMaxRank];
     Tensor inputs[kMaxInputs] = {};
     for (size_t i = 0; i < op_.inputs.size(); ++i) inputs[i] = read_input(context, i, shapes[i]);

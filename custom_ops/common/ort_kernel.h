@@ -7,7 +7,7 @@
 
 namespace normonnx::ort {
 
-// Concurrent runs share a kernel, so it is immutable.
+// Concurrent runs share a kernel, so a run changes nothing in it.
 class Kernel {
  public:
   Kernel(const Api& api, const Op& op, DType dtype, const Backend& backend,
@@ -24,10 +24,10 @@ class Kernel {
   void run_on_device(OrtKernelContext* context, const Problem& problem) const;
 
   const Api& api_;
-  const Op& op_;
+  Op op_;
   const DType dtype_;
   const Backend& backend_;
-  const Attributes attributes_;
+  Attributes attributes_;
 };
 
 }  // namespace normonnx::ort

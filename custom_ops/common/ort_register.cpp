@@ -102,7 +102,9 @@ CustomOp callbacks(const Op& described) {
   c.GetExecutionProviderType = [](Self op) { return entry(op).backend.provider; };
   c.GetInputTypeCount = [](Self op) { return entry(op).op.inputs.size(); };
   c.GetInputType = input_type;
-  c.GetInputCharacteristic = [](Self, size_t) { return kRequired; };
+  c.GetInputCharacteristic = [](Self op, size_t) {
+    return entry(op).op.has(kSession) ? kVariadic : kRequired;
+  };
   c.GetInputMemoryType = [](Self, size_t) { return kMemTypeDefault; };
   c.GetOutputTypeCount = [](Self op) -> size_t { return entry(op).op.has(kResidual) ? 2 : 1; };
   c.GetOutputType = [](Self op, size_t) { return static_cast<int>(entry(op).dtype); };
@@ -140,12 +142,16 @@ struct Domain {
     check(api, api.CreateCustomOpDomain(kDomain, &handle));
     for (const Backend* backend : backends()) {
       for (const Op& op : all_ops()) {
-        for (const DType dtype : kDTypes) {
-          entries.push_back({callbacks(op), api, op, dtype, *backend});
-          check(api, api.CustomOpDomain_Add(handle, &entries.back()));
-        }
+        for (const DType dtype : kDTypes) add(op, dtype, *backend);
       }
+      if (backend->memory != Memory::Host) continue;
+      for (const Op& op : session_ops()) add(op, DType::Float32, *backend);
     }
+  }
+
+  void add(const Op& op, DType dtype, const Backend& backend) {
+    entries.push_back({callbacks(op), api, op, dtype, backend});
+    check(api, api.CustomOpDomain_Add(handle, &entries.back()));
   }
 };
 

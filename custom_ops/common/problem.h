@@ -4,12 +4,8 @@
 #include <cstdint>
 
 #include "common/broadcast.h"
-
-#ifdef __CUDACC__
-#define NORMONNX_INLINE __host__ __device__ __forceinline__
-#else
-#define NORMONNX_INLINE inline __attribute__((always_inline))
-#endif
+#include "common/fusion.h"
+#include "common/inline.h"
 
 namespace normonnx {
 
@@ -51,6 +47,9 @@ struct Parameter {
   NORMONNX_INLINE const float* slice(int64_t outer) const {
     return slices == 1 ? data : data + outer / repeat % slices * slice_size;
   }
+  NORMONNX_INLINE Parameter of(int64_t outer) const {
+    return {slice(outer), 1, 1, slice_size, stride};
+  }
   NORMONNX_INLINE float at(int64_t outer, int64_t index) const {
     return slice(outer)[index * stride];
   }
@@ -80,6 +79,7 @@ struct Problem {
   const void* residual = nullptr;  // Rows only; null without one.
   // In host memory. Null unless X or the residual is smaller than their sum.
   const Broadcast* broadcast = nullptr;
+  const Fusion* fusion = nullptr;  // Null for the ops of the format.
   void* y = nullptr;
   void* sum = nullptr;  // Null unless there is a residual and the caller wants the sum.
 
@@ -97,6 +97,12 @@ struct Problem {
 
   NORMONNX_INLINE int64_t size() const { return outer * middle * inner; }
   NORMONNX_INLINE int64_t element_bytes() const { return dtype == DType::Float32 ? 4 : 2; }
+  NORMONNX_INLINE bool is_blocked() const { return fusion && fusion->block; }
+  NORMONNX_INLINE bool has_stage_before() const { return fusion && !fusion->before.is_empty(); }
+  NORMONNX_INLINE bool has_stage_after() const { return fusion && !fusion->after.is_empty(); }
+  NORMONNX_INLINE bool has_stored_statistics() const {
+    return norm == Norm::Batch || norm == Norm::MeanOnly;
+  }
   NORMONNX_INLINE bool is_over_middle() const {
     return norm == Norm::Layer || norm == Norm::Rms || norm == Norm::L2;
   }

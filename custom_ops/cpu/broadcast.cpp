@@ -20,6 +20,7 @@ void add_broadcast_residual(const Job& job) {
   const int64_t bytes = p.element_bytes();
   job.parallel(p.size() / run, how_many(kTaskSize, run), [&](int64_t first, int64_t count) {
     Problem one_run = p;
+    one_run.fusion = nullptr;
     for (int64_t index = first; index < first + count; ++index) {
       int64_t x_start = 0, residual_start = 0, rest = index;
       for (size_t axis = outer_rank; axis-- > 0; rest /= broadcast.shape[axis]) {
@@ -29,7 +30,7 @@ void add_broadcast_residual(const Job& job) {
       one_run.x = static_cast<const char*>(p.x) + x_start * bytes;
       one_run.residual = static_cast<const char*>(p.residual) + residual_start * bytes;
       one_run.sum = static_cast<char*>(p.sum ? p.sum : p.y) + index * run * bytes;
-      job.loops.add_residual(one_run, 0, run);
+      job.loops.run_before(one_run, 0, run);
     }
   });
 }

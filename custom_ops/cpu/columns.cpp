@@ -1,5 +1,5 @@
 // Norms whose statistics run across `middle`, vectorized along `inner`.
-#include "cpu/job.h"
+#include "cpu/channels.h"
 
 namespace normonnx::cpu {
 namespace {
@@ -12,33 +12,20 @@ constexpr int64_t kMinStripWidth = 256;
 constexpr int64_t kLongRow = 4096;
 constexpr int64_t kMaxBands = 16;
 
-// Fills one entry of `totals` per column, however many rows there are.
-void measure_strip(const Job& job, const Block& strip, Moments<double>* totals) {
-  Tile tile;
-  std::fill_n(totals, strip.length, Moments<double>{});
-  for_ranges(0, strip.count, kMaxColumnHeight, [&](int64_t row, int64_t rows) {
-    const Block part{strip.start + row * strip.stride, rows, strip.length, strip.stride};
-    job.loops.measure_columns(job.p, part, tile);
-    for (int64_t j = 0; j < strip.length; ++j) totals[j] = merge(totals[j], tile.moments(j, rows));
-  });
-}
-
-Parameter slice_of(const Parameter& parameter, int64_t outer) {
-  return {parameter.slice(outer), 1, 1, parameter.slice_size, parameter.stride};
-}
-
 void normalize_strip(const Job& job, int64_t outer, int64_t column, int64_t width) {
   const Problem& p = job.p;
   const Block strip{outer * p.middle * p.inner + column, p.middle, width, p.inner};
   Tile tile;
   if (p.middle <= kMaxColumnHeight) {
+    job.before(strip);
     job.loops.measure_columns(p, strip, tile);
   } else {
     Moments<double> totals[Tile::kCapacity];
     measure_strip(job, strip, totals);
     for (int64_t j = 0; j < width; ++j) tile.set(j, to_float(unit_map(p, totals[j])));
   }
-  job.loops.write_columns(p, strip, tile, slice_of(p.scale, outer), slice_of(p.bias, outer));
+  job.loops.write_columns(p, strip, tile, p.scale.of(outer), p.bias.of(outer));
+  job.after(strip);
 }
 
 // Layer, Rms and L2: each column stands alone.
@@ -78,7 +65,7 @@ class ChannelsLast {
     auto* const moments = static_cast<Moments<double>*>(job.resources.scratch);
     auto* const maps = reinterpret_cast<Affine<float>*>(moments + batch_ * bands_ * p_.inner);
     for_ranges(0, p_.outer, batch_, [&](int64_t sample, int64_t samples) {
-      if (takes_statistics()) {
+      if (!p_.has_stored_statistics()) {
         for_bands(job, sample, samples, [&](int64_t band, int64_t column, const Block& block) {
           measure_strip(job, block, moments + band * p_.inner + column);
         });
@@ -86,21 +73,18 @@ class ChannelsLast {
       const int64_t per_task = how_many(kTaskSize / 16, p_.inner);
       job.parallel(samples, per_task, [&](int64_t first, int64_t count) {
         for (int64_t i = first; i < first + count; ++i) {
-          combine(sample + i, moments + i * bands_ * p_.inner, maps + i * p_.inner);
+          Moments<double>* const own = moments + i * bands_ * p_.inner;
+          if (!p_.has_stored_statistics()) merge_bands(own, bands_, p_.inner);
+          map_channels(p_, sample + i, 0, p_.inner, own, maps + i * p_.inner);
         }
       });
       for_bands(job, sample, samples, [&](int64_t band, int64_t column, const Block& block) {
-        const Affine<float>* const own = maps + band / bands_ * p_.inner + column;
-        Tile tile;
-        for (int64_t j = 0; j < block.length; ++j) tile.set(j, own[j]);
-        job.loops.write_columns(p_, block, tile, {}, {});
+        write_strip(job, block, maps + band / bands_ * p_.inner + column);
       });
     });
   }
 
  private:
-  bool takes_statistics() const { return p_.norm != Norm::Batch && p_.norm != Norm::MeanOnly; }
-
   // Calls visit(band, column, block) for each strip of each band, numbered from `sample` on.
   template <class Visit>
   void for_bands(const Job& job, int64_t sample, int64_t samples, Visit visit) const {
@@ -117,23 +101,6 @@ class ChannelsLast {
                         std::min(Tile::kCapacity, p_.inner - column), p_.inner});
           }
         });
-  }
-
-  // Merges into the first band channel by channel, because those merges do not wait on each other.
-  void combine(int64_t n, Moments<double>* moments, Affine<float>* maps) const {
-    for (int64_t band = 1; takes_statistics() && band < bands_; ++band) {
-      for (int64_t c = 0; c < p_.inner; ++c)
-        moments[c] = merge(moments[c], moments[band * p_.inner + c]);
-    }
-    const Moments<double> layer =
-        p_.has_layer_term() ? merge_layer_terms(p_, moments, p_.inner) : Moments<double>{};
-    for_ranges(0, p_.inner, p_.group_size, [&](int64_t first, int64_t count) {
-      Moments<double> group{};
-      for (int64_t c = first; takes_statistics() && c < first + count; ++c)
-        group = merge(group, moments[c]);
-      for (int64_t c = first; c < first + count; ++c)
-        maps[c] = to_float(channel_affine(p_, n, c, group, layer));
-    });
   }
 
   const Problem& p_;

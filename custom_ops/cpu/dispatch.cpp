@@ -44,8 +44,8 @@ const InstructionSet& instruction_set() {
 // Planes of one element would fill one lane. Where samples share their maps, (N, C, 1) is the
 // channels-last (1, N, C).
 Problem vectorizable(Problem p) {
-  const bool shares_maps = p.norm == Norm::Batch || p.norm == Norm::MeanOnly ||
-                           p.norm == Norm::BatchStats || p.norm == Norm::Weight;
+  const bool shares_maps =
+      p.has_stored_statistics() || p.norm == Norm::BatchStats || p.norm == Norm::Weight;
   if (p.loop == Loop::Planes && p.inner == 1 && shares_maps && p.activation != Activation::Snake) {
     p.loop = Loop::Columns;
     p.inner = p.middle;
@@ -57,10 +57,12 @@ Problem vectorizable(Problem p) {
 
 size_t scratch_bytes(const Problem& problem) {
   const Problem p = vectorizable(problem);
+  if (p.is_blocked()) return blocks_scratch_bytes(p);
   return p.loop == Loop::Columns ? columns_scratch_bytes(p) : planes_scratch_bytes(p);
 }
 
 Traffic traffic_of(const Problem& p) {
+  if (p.is_blocked() || p.has_stage_after()) return Traffic::Cached;
   const int64_t bytes = p.size() * p.element_bytes();
   const int64_t run = p.loop == Loop::Rows ? p.middle : p.inner;
   const bool can_stream = p.y != source_of(p) && reinterpret_cast<uintptr_t>(p.y) % 16 == 0 &&
@@ -74,12 +76,15 @@ void run(const Problem& problem, const Resources& resources) {
     const Loops loops = instruction_set().select_loops(p, Traffic::Cached);
     add_broadcast_residual({p, loops, resources, Traffic::Cached});
     p.x = source_of(p);
-    p.residual = p.sum = nullptr;
+    p.residual = nullptr;
     p.broadcast = nullptr;
   }
   const Traffic traffic = traffic_of(p);
   const Job job{p, instruction_set().select_loops(p, traffic), resources, traffic};
-  (p.loop == Loop::Planes ? run_planes : p.loop == Loop::Rows ? run_spans : run_columns)(job);
+  if (p.is_blocked()) return run_blocks(job);
+  if (p.loop == Loop::Planes) return run_planes(job);
+  if (p.loop == Loop::Rows) return run_spans(job);
+  run_columns(job);
 }
 
 }  // namespace

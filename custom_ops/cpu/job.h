@@ -39,6 +39,11 @@ inline int64_t shares_of(int64_t tasks) {
   return tasks < most ? std::max<int64_t>(1, tasks & -2) : most;
 }
 
+// Whether the spans are too few to occupy the threads, and long enough for those to share each.
+inline bool should_share_spans(int64_t count, int64_t length) {
+  return count < 16 && length >= 4 * kTaskSize;
+}
+
 inline Affine<double> unit_map(const Problem& p, const Moments<double>& moments) {
   return {moments.mean, normalizer(p, moments), 0};
 }
@@ -64,6 +69,22 @@ struct Job {
   const Loops loops;
   const Resources& resources;
   const Traffic traffic;
+
+  void before(const Block& block) const {
+    if (has_work_before(p)) for_runs(block, loops.run_before);
+  }
+
+  void after(const Block& block) const {
+    if (p.has_stage_after()) for_runs(block, loops.run_after);
+  }
+
+  void for_runs(const Block& block, void (*stage)(const Problem&, int64_t, int64_t)) const {
+    if (block.stride == block.length) {
+      return stage(p, block.start, block.count * block.length);
+    }
+    for (int64_t i = 0; i < block.count; ++i)
+      stage(p, block.start + i * block.stride, block.length);
+  }
 
   // Calls task(first, count) on ranges of at most `most` that cover [0, total), in parallel.
   template <class Task>
@@ -91,6 +112,7 @@ struct Job {
 
 size_t planes_scratch_bytes(const Problem& p);
 size_t columns_scratch_bytes(const Problem& p);
+size_t blocks_scratch_bytes(const Problem& p);
 
 // Writes X + residual to source_of(problem).
 void add_broadcast_residual(const Job& job);
@@ -98,5 +120,6 @@ void add_broadcast_residual(const Job& job);
 void run_planes(const Job& job);
 void run_spans(const Job& job);
 void run_columns(const Job& job);
+void run_blocks(const Job& job);
 
 }  // namespace normonnx::cpu

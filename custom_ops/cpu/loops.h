@@ -58,10 +58,15 @@ struct Loops {
   // One entry per position in the runs. There are at most kMaxColumnHeight runs.
   void (*measure_columns)(const Problem&, const Block&, Tile&);
 
-  // Writes X + residual to source_of(problem).
-  void (*add_residual)(const Problem&, int64_t start, int64_t length);
+  // One entry per position of the blocked layout. The runs are all the blocks of those positions.
+  void (*measure_positions)(const Problem&, const Block&, Tile&);
 
-  // These map X to Y and apply the activation.
+  // Writes X + residual, or X through the stage before, to source_of(problem).
+  void (*run_before)(const Problem&, int64_t start, int64_t length);
+  // Takes Y through the stage after.
+  void (*run_after)(const Problem&, int64_t start, int64_t length);
+
+  // These map the source to Y and apply the activation.
   // One entry per run, the first of them being of `channel`.
   void (*write_planes)(const Problem&, const Block&, const Tile&, int64_t channel, Traffic);
   // A piece of a span that has been measured.
@@ -69,11 +74,34 @@ struct Loops {
                       const Moments<double>&, Traffic);
   // One entry per position, then one scale and one bias per run.
   void (*write_columns)(const Problem&, const Block&, const Tile&, Parameter scale, Parameter bias);
+  // One entry per position of the blocked layout, then one scale and one bias per channel.
+  void (*write_positions)(const Problem&, const Block&, const Tile&, Parameter scale,
+                          Parameter bias);
 };
 
-// What is normalized. A sum that nobody asked for waits in Y.
+// Contiguous elements of a Stage. What is not null has a value for each.
+struct StageRun {
+  const float* x;
+  float* y;
+  int64_t length;
+  StageActivation activation;
+  float alpha, beta;
+  const float *bias = nullptr, *addend = nullptr, *slopes = nullptr;
+};
+using MapRun = void(const StageRun&);
+
+// Takes elements [start, start + length) of x to the same of y.
+void run_stage(const Problem&, const Stage&, const float* x, float* y, int64_t start,
+               int64_t length, MapRun*);
+
+NORMONNX_INLINE bool has_work_before(const Problem& p) {
+  return p.residual || p.has_stage_before();
+}
+
+// What is normalized. Unless it is X or a sum that was asked for, it waits in Y.
 NORMONNX_INLINE const void* source_of(const Problem& p) {
-  return !p.residual ? p.x : p.sum ? p.sum : p.y;
+  if (!has_work_before(p)) return p.x;
+  return p.sum ? p.sum : p.y;
 }
 
 // A span is the contiguous elements that share statistics.

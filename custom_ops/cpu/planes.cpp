@@ -20,8 +20,9 @@ void write_planes(const Job& job, int64_t first, int64_t count, MapOf map_of) {
       tile.set(i, map_of(n, c));
       if (++c == p.middle) c = 0, ++n;
     }
-    job.loops.write_planes(p, {plane * p.inner, planes, p.inner, p.inner}, tile, first_channel,
-                           job.traffic);
+    const Block block{plane * p.inner, planes, p.inner, p.inner};
+    job.loops.write_planes(p, block, tile, first_channel, job.traffic);
+    job.after(block);
   });
 }
 
@@ -50,7 +51,9 @@ void measure_planes(const Job& job, int64_t first, int64_t count, Found found) {
   const Problem& p = job.p;
   Tile tile;
   for_ranges(0, count, Tile::kCapacity, [&](int64_t done, int64_t planes) {
-    job.loops.measure_runs(p, p.x, {(first + done) * p.inner, planes, p.inner, p.inner}, tile);
+    const Block block{(first + done) * p.inner, planes, p.inner, p.inner};
+    job.before(block);
+    job.loops.measure_runs(p, source_of(p), block, tile);
     for (int64_t i = 0; i < planes; ++i) found(done + i, tile.moments(i, p.inner));
   });
 }

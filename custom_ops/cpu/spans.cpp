@@ -4,8 +4,6 @@
 namespace normonnx::cpu {
 namespace {
 
-constexpr int64_t kEnoughSpans = 16;
-constexpr int64_t kMinSharedSpan = 1 << 17;
 constexpr int64_t kMaxPieces = 256;
 
 void run_whole_spans(const Job& job, int64_t count, int64_t length) {
@@ -18,20 +16,21 @@ void run_whole_spans(const Job& job, int64_t count, int64_t length) {
   });
 }
 
-// Too few spans to occupy the threads, so they share each one.
 void run_shared_span(const Job& job, int64_t span, int64_t length) {
   const Problem& p = job.p;
   const int64_t start = span * length, piece = kTaskSize * ceil_div(length, kTaskSize * kMaxPieces);
   Moments<double> pieces[kMaxPieces], total{};
   job.parallel(length, piece, [&](int64_t from, int64_t count) {
-    if (p.residual) job.loops.add_residual(p, start + from, count);
+    const Block run{start + from, 1, count, count};
+    job.before(run);
     Tile tile;
-    job.loops.measure_runs(p, source_of(p), {start + from, 1, count, count}, tile);
+    job.loops.measure_runs(p, source_of(p), run, tile);
     pieces[from / piece] = tile.moments(0, count);
   });
   for (int64_t i = 0; i < ceil_div(length, piece); ++i) total = merge(total, pieces[i]);
   job.parallel(length, piece, [&](int64_t from, int64_t count) {
     job.loops.write_piece(p, span, from, count, total, job.traffic);
+    job.after({start + from, 1, count, count});
   });
 }
 
@@ -39,7 +38,7 @@ void run_shared_span(const Job& job, int64_t span, int64_t length) {
 
 void run_spans(const Job& job) {
   const int64_t length = span_length(job.p), count = job.p.size() / length;
-  if (count >= kEnoughSpans || length < kMinSharedSpan) return run_whole_spans(job, count, length);
+  if (!should_share_spans(count, length)) return run_whole_spans(job, count, length);
   for (int64_t span = 0; span < count; ++span) run_shared_span(job, span, length);
 }
 

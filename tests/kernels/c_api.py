@@ -17,6 +17,14 @@ class Tensor(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("shape", POINTER(c_int64)), ("rank", c_size_t))
 
 
+class Stage(ctypes.Structure):
+    _fields_ = (("activation", c_char_p), ("alpha", c_float), ("beta", c_float), ("adds", c_int64))
+
+
+class Fusion(ctypes.Structure):
+    _fields_ = (("block", c_int64), ("channels", c_int64), ("before", Stage), ("after", Stage))
+
+
 class NativeCall(ctypes.Structure):
     _fields_ = (
         ("device", c_char_p),
@@ -39,11 +47,22 @@ class NativeCall(ctypes.Structure):
         ("pool", c_void_p),
         ("floor", c_float),
         ("offset", c_float),
+        ("fusion", POINTER(Fusion)),
     )
 
 
 def _int64s(values):
     return (c_int64 * len(values))(*values)
+
+
+def stage_fields(fusion, name):
+    return fusion[name], fusion[f"{name}_alpha"], fusion[f"{name}_beta"], fusion[f"{name}_adds"]
+
+
+def _fusion(fusion):
+    stages = (stage_fields(fusion, name) for name in ("before", "after"))
+    stages = (Stage(activation.encode(), *rest) for activation, *rest in stages)
+    return ctypes.pointer(Fusion(fusion["block"], fusion["channels"], *stages))
 
 
 def native_call(call, input_addresses, output_addresses, device="cpu"):
@@ -62,6 +81,7 @@ def native_call(call, input_addresses, output_addresses, device="cpu"):
         input_count=len(tensors),
         axes=_int64s(axes),
         axis_count=len(axes),
+        fusion=call.fusion and _fusion(call.fusion),
         **dict(zip(("y", "sum"), output_addresses, strict=False)),
         **attributes,
     )

@@ -85,6 +85,8 @@ class Call:
     inputs: dict[str, np.ndarray]
     attributes: dict
     wants_sum: bool = False
+    #: The further attributes of an op that exists only inside a Session.
+    fusion: dict | None = None
 
     @property
     def op(self):
@@ -235,7 +237,11 @@ def _normalize(norm, x, arrays, attributes):
 
 def assert_matches(call, outputs, tolerance=ORDINARY_TOLERANCE):
     """Check `outputs` against the reference. NaN and infinity must be in the same places."""
-    for output, wanted in zip(outputs, expected(call), strict=True):
+    assert_close(call, outputs, expected(call), tolerance)
+
+
+def assert_close(call, outputs, wanted_outputs, tolerance):
+    for output, wanted in zip(outputs, wanted_outputs, strict=True):
         assert output.shape == wanted.shape
         got, is_finite = output.astype(np.float64), np.isfinite(wanted)
         np.testing.assert_array_equal(got[~is_finite], wanted[~is_finite])

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import TensorProto, helper
 
-from kernels.c_api import PARALLEL_FOR, KernelError, Library, native_call
+from kernels.c_api import PARALLEL_FOR, KernelError, Library, native_call, stage_fields
 from kernels.cases import DEFAULTS, ONNX_TYPES
 from normonnx.execute.library import library_path
 
@@ -21,6 +21,10 @@ def make_model(nodes, inputs, outputs, initializers=()):
 
 
 def make_node(call, inputs, outputs):
+    if call.fusion:
+        name = "SessionAddNorm" if "residual" in call.inputs else "SessionNorm"
+        attributes = call.attributes | call.fusion | {"op": call.op}
+        return helper.make_node(name, inputs, outputs, domain="normonnx", **attributes)
     return helper.make_node(call.op, inputs, outputs, domain="normonnx", **call.attributes)
 
 
@@ -116,6 +120,10 @@ class PipeRunner:
         fields += [like.nbytes, len(values["axes"]), *values["axes"], len(call.inputs)]
         for array in call.inputs.values():
             fields += [array.nbytes, array.ndim, *array.shape]
+        if fusion := call.fusion:
+            fields += [fusion["block"], fusion["channels"]]
+            for activation, *rest in (stage_fields(fusion, name) for name in ("before", "after")):
+                fields += [f'"{activation}"', *rest]
         self.process.stdin.write(" ".join(map(str, fields)).encode() + b"\n")
         self.process.stdin.writelines(array.tobytes() for array in call.inputs.values())
         self.process.stdin.flush()

@@ -1,5 +1,6 @@
 // Runs ops for tests/kernels/runners.py where Python cannot go, as under qemu-user. A request is a
 // line of fields and then the inputs' bytes. The reply is "ok" and the outputs, or an error line.
+#include <iomanip>
 #include <iostream>
 #include <sstream>
 #include <string>
@@ -17,6 +18,11 @@ std::vector<int64_t> read_list(std::istream& fields) {
   std::vector<int64_t> values(count);
   for (int64_t& value : values) fields >> value;
   return values;
+}
+
+void read_stage(std::istream& fields, NormonnxStage& stage, std::string& activation) {
+  fields >> std::quoted(activation) >> stage.alpha >> stage.beta >> stage.adds;
+  stage.activation = activation.c_str();
 }
 
 void serve(std::istream& fields) {
@@ -38,6 +44,14 @@ void serve(std::istream& fields) {
     data[i].resize(bytes);
     std::cin.read(data[i].data(), bytes);
     inputs.push_back({data[i].data(), shapes[i].data(), shapes[i].size()});
+  }
+
+  NormonnxFusion fusion{};
+  std::string before, after;
+  if (fields >> fusion.block >> fusion.channels) {
+    read_stage(fields, fusion.before, before);
+    read_stage(fields, fusion.after, after);
+    call.fusion = &fusion;
   }
 
   std::vector<Bytes> outputs(output_count, Bytes(output_bytes));

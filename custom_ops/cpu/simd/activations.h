@@ -41,18 +41,21 @@ NORMONNX_INLINE Vec times_sigmoid(Vec y, Vec u) {
   return y * below / xsimd::fma(above, power_of_two(rounded), below);
 }
 
+NORMONNX_INLINE Vec leak(Vec y, Vec slope) { return xsimd::select(y < 0.f, y * slope, y); }
+
 // Each activation is made once per run, from the problem and the run's channel.
 template <Activation kActivation>
 struct Activate {
   Vec alpha;
 
+  NORMONNX_INLINE explicit Activate(float slope) : alpha(slope) {}
   NORMONNX_INLINE Activate(const Problem& p, int64_t) : alpha(p.alpha) {}
 
   NORMONNX_INLINE Vec operator()(Vec y) const {
     if constexpr (kActivation == Activation::Relu) {
       return xsimd::max(y, Vec(0));  // In this order NaN passes through.
     } else if constexpr (kActivation == Activation::LeakyRelu) {
-      return xsimd::select(y < 0.f, y * alpha, y);
+      return leak(y, alpha);
     } else if constexpr (kActivation == Activation::Silu) {
       return times_sigmoid(y, y);
     } else if constexpr (kActivation == Activation::GeluTanh) {
@@ -94,6 +97,32 @@ struct Activate<Activation::Snake> {
   NORMONNX_INLINE Vec operator()(Vec y) const {
     const Vec f = fraction(y), square = f * f;
     return xsimd::fma(amplitude * square, sinc_squared(square), y);
+  }
+};
+
+// The rest are only in stages.
+
+struct Elu {
+  Vec alpha;
+
+  NORMONNX_INLINE Vec operator()(Vec y) const {
+    const Vec negative = xsimd::fms(exp2(xsimd::min(y, Vec(0)) * float(kLog2E)), alpha, alpha);
+    return xsimd::select(y < 0.f, negative, y);
+  }
+};
+
+struct Clip {
+  Vec low, high;
+
+  // In this order NaN passes through.
+  NORMONNX_INLINE Vec operator()(Vec y) const { return xsimd::min(xsimd::max(y, low), high); }
+};
+
+struct HardSwish {
+  Vec alpha, beta;
+
+  NORMONNX_INLINE Vec operator()(Vec y) const {
+    return y * Clip{0.f, 1.f}(xsimd::fma(y, alpha, beta));
   }
 };
 

@@ -22,7 +22,7 @@ NORMONNX_INLINE void for_bands(int64_t rows, Band band) {
 template <bool kCentred, class T>
 void measure_columns(const Problem& p, const Block& strip, Tile& tile) {
   const Block block = strip;
-  const T* const x = static_cast<const T*>(p.x) + block.start;
+  const T* const x = static_cast<const T*>(source_of(p)) + block.start;
   const int64_t sampled = kCentred ? std::min<int64_t>(8, block.count) : 0;
   const int64_t gap = kCentred ? block.count / sampled * block.stride : 0;
   for_vectors(0, block.length, [&](int64_t j, auto lanes) NORMONNX_LAMBDA {
@@ -32,17 +32,22 @@ void measure_columns(const Problem& p, const Block& strip, Tile& tile) {
   });
 
   for (bool may_retry = true;; may_retry = false) {
-    Sums<kCentred> totals[Tile::kCapacity / kLanes];
+    Vec sums[Tile::kCapacity / kLanes], squares[Tile::kCapacity / kLanes];
+    for (int64_t j = 0; j < block.length; j += kLanes) sums[j / kLanes] = squares[j / kLanes] = 0;
     for_bands<8>(block.count, [&](int64_t first, auto rows) NORMONNX_LAMBDA {
       for_vectors(0, block.length, [&](int64_t j, auto lanes) NORMONNX_LAMBDA {
-        totals[size_t(j) / kLanes].template add_several<rows.value>(
-            x + first * block.stride + j, block.stride, load(tile.centre + j), lanes);
+        const size_t vector = size_t(j) / kLanes;
+        Sums<kCentred> total{sums[vector], squares[vector]};
+        total.template add_several<rows.value>(x + first * block.stride + j, block.stride,
+                                               load(tile.centre + j), lanes);
+        if (kCentred) sums[vector] = total.sum;
+        squares[vector] = total.squares;
       });
     });
     uint64_t inaccurate = 0;
     for (int64_t j = 0; j < block.length; j += kLanes) {
-      const auto& [sum, squares] = totals[j / kLanes];
-      inaccurate |= store_statistics<kCentred>(p, tile, j, block.count, sum, squares);
+      inaccurate |= store_statistics<kCentred>(p, tile, j, block.count, sums[j / kLanes],
+                                               squares[j / kLanes]);
     }
     if (!inaccurate || !may_retry) return;
     for (int64_t j = 0; j < block.length; j += kLanes) {
@@ -56,9 +61,11 @@ void write_columns(const Problem& p, const Block& strip, const Tile& tile, Param
                    Parameter biases) {
   const Block block = strip;
   const Activate<kActivation> activate(p, 0);
+  const T* const source = static_cast<const T*>(source_of(p)) + block.start;
+  T* const target = static_cast<T*>(p.y) + block.start;
   for_bands<4>(block.count, [&](int64_t first, auto rows) NORMONNX_LAMBDA {
-    const T* const x = static_cast<const T*>(p.x) + block.start + first * block.stride;
-    T* const y = static_cast<T*>(p.y) + block.start + first * block.stride;
+    const T* const x = source + first * block.stride;
+    T* const y = target + first * block.stride;
     Vec scale[rows.value], bias[rows.value];
     NORMONNX_UNROLLED for (int64_t i = 0; i < rows.value; ++i) {
       scale[i] = scales.data ? scales.data[(first + i) * scales.stride] : 1;

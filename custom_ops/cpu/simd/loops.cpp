@@ -3,6 +3,7 @@
 
 #include "cpu/simd/columns.h"
 #include "cpu/simd/pipeline.h"
+#include "cpu/simd/positions.h"
 
 namespace normonnx::cpu {
 namespace {
@@ -22,15 +23,18 @@ template <class T, Activation kActivation, bool kCentred, bool kMayStream>
 Loops loops_of(Loop loop) {
   Loops loops{};
   loops.measure_runs = measure_runs<kCentred, T>;
+  loops.run_before = run_before<T>;
+  loops.run_after = run_after;
   loops.write_planes = write_planes<T, kActivation>;
   use_pass<true, T, pass_over_groups<T, kActivation, kMayStream>>(loops);
   if constexpr (kActivation != Activation::Snake) {
     if (loop == Loop::Rows) {
       use_pass<kCentred, T, pass_over_rows<kCentred, T, kActivation, kMayStream>>(loops);
     }
-    loops.add_residual = add_residual<T>;
     loops.measure_columns = measure_columns<kCentred, T>;
     loops.write_columns = write_columns<T, kActivation>;
+    loops.measure_positions = measure_positions<kCentred>;
+    loops.write_positions = write_positions<kActivation>;
   }
   return loops;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/simd/pass.h"
+#include "cpu/simd/stages.h"
 
 namespace normonnx::cpu {
 namespace {
@@ -24,13 +25,15 @@ class Pipeline {
     const int64_t size = batch_size();
     Batch pending;  // Measured, and not yet written.
     for (Batch next = spans.pop(size); next.count; next = spans.pop(size)) {
-      if (p_.residual) add_residual<T>(p_, next.first * length_, next.count * length_);
+      if (has_work_before(p_)) run_before<T>(p_, next.first * length_, next.count * length_);
       runs_of(next).choose_pivots(p_, tile_);
       measure_and_write(next, pending);
       set_maps(next);
+      finish(pending);
       pending = next;
     }
     write_only(pending);
+    finish(pending);
   }
 
   NORMONNX_APART void write_piece(int64_t span, int64_t from, int64_t length,
@@ -69,6 +72,10 @@ class Pipeline {
   // With nothing left to measure, the spans at hand stand in. Their sums go to spare slots.
   NORMONNX_APART void write_only(Batch batch) {
     run<true>(batch.first, batch.first, batch.count, kMaxBatch);
+  }
+
+  NORMONNX_INLINE void finish(Batch batch) const {
+    if (p_.has_stage_after()) run_after(p_, batch.first * length_, batch.count * length_);
   }
 
   // Turns the sums of a batch into its entries of the tile.

@@ -94,7 +94,7 @@ template <class T, Activation kActivation>
 void write_planes(const Problem& p, const Block& planes, const Tile& tile, int64_t channel,
                   Traffic traffic) {
   const Block block = planes;  // A copy, which stores cannot alias.
-  const T* const x = static_cast<const T*>(p.x);
+  const T* const x = static_cast<const T*>(source_of(p));
   T* const y = static_cast<T*>(p.y);
   for (int64_t i = 0, start = block.start; i < block.count; ++i, start += block.stride) {
     const auto from = [&](int64_t at) NORMONNX_LAMBDA {
@@ -110,16 +110,6 @@ void write_planes(const Problem& p, const Block& planes, const Tile& tile, int64
     walk(Extent(block.length - head), from(start + head));
     if (++channel == p.middle) channel = 0;
   }
-}
-
-template <class T>
-NORMONNX_APART void add_residual(const Problem& p, int64_t start, int64_t length) {
-  const T* const x = static_cast<const T*>(p.x) + start;
-  const T* const residual = static_cast<const T*>(p.residual) + start;
-  T* const sum = static_cast<T*>(const_cast<void*>(source_of(p))) + start;
-  const auto add = [&](Vec v, int64_t at, auto lanes)
-                       NORMONNX_LAMBDA { return v + load(residual + at, lanes); };
-  walk(Extent(length), Writer{x, sum, x, Traffic::Cached, add, Activate<Activation::None>(p, 0)});
 }
 
 }  // namespace

@@ -1,0 +1,53 @@
+// What a norm takes over from its neighbours inside a Session. Float32 on the CPU only.
+#pragma once
+
+#include <cstdint>
+
+#include "common/inline.h"
+
+namespace normonnx {
+
+// With alpha and beta as in ONNX. Clip's are its bounds.
+enum class StageActivation {
+  None,
+  Relu,
+  LeakyRelu,
+  Silu,
+  Gelu,
+  GeluTanh,
+  Elu,
+  Clip,
+  HardSwish,
+  PRelu,
+};
+
+// Values along one axis of X. Element i of the plain layout takes data[i / repeat % count].
+struct AxisValues {
+  const float* data = nullptr;
+  int64_t count = 1;
+  int64_t repeat = 1;
+};
+
+// activation(x + bias + addend), element by element.
+struct Stage {
+  AxisValues bias;                // Along the last axis.
+  const float* addend = nullptr;  // Laid out as X.
+  StageActivation activation = StageActivation::None;
+  float alpha = 0;
+  float beta = 0;
+  AxisValues slope;  // Of PRelu.
+
+  NORMONNX_INLINE bool is_empty() const {
+    return !bias.data && !addend && activation == StageActivation::None;
+  }
+};
+
+struct Fusion {
+  // 0, or the b of ORT's blocked layout (N, C / b, S, b), in which C is padded to a multiple of b.
+  // The Problem is then (N, C, S), without the padding.
+  int64_t block = 0;
+  Stage before;  // Gives what is normalized. The residual of an Add op is its addend.
+  Stage after;   // Follows the op's own activation.
+};
+
+}  // namespace normonnx

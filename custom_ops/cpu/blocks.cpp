@@ -1,0 +1,133 @@
+// Norms in ORT's blocked layout, (N, C / b, S, b).
+#include <numeric>
+
+#include "cpu/channels.h"
+
+namespace normonnx::cpu {
+namespace {
+
+// In elements. What several loops pass over in turn should stay in L1.
+constexpr int64_t kHotSize = 4096;
+constexpr int64_t kMaxBands = 64;
+
+// The next Conv multiplies the padding by zero, so it must be finite.
+void clear_padding(const Problem& p, const Block& blocks) {
+  const int64_t block = p.fusion->block, used = p.middle % block;
+  if (used == 0) return;
+  float* const last = static_cast<float*>(p.y) + blocks.start + (blocks.count - 1) * blocks.stride;
+  for (int64_t at = 0; at < blocks.length; at += block)
+    std::fill(last + at + used, last + at + block, 0.f);
+}
+
+// Layer, Rms and L2: each position stands alone.
+void run_positions(const Job& job) {
+  const Problem& p = job.p;
+  const int64_t block = p.fusion->block, count = ceil_div(p.middle, block);
+  const int64_t width = std::clamp<int64_t>(kHotSize / (count * block), 16, 64) & -16;
+  const int64_t strips = ceil_div(p.inner, width);
+  const int64_t per_task = how_many(kTaskSize, std::min(width, p.inner) * count * block);
+  job.parallel(p.outer * strips, per_task, [&](int64_t first, int64_t tasks) {
+    Tile tile;
+    for (int64_t i = first; i < first + tasks; ++i) {
+      const int64_t n = i / strips, position = i % strips * width;
+      const Block blocks{(n * count * p.inner + position) * block, count,
+                         std::min(width, p.inner - position) * block, p.inner * block};
+      job.before(blocks);
+      job.loops.measure_positions(p, blocks, tile);
+      job.loops.write_positions(p, blocks, tile, p.scale.of(n), p.bias.of(n));
+      clear_padding(p, blocks);
+      job.after(blocks);
+    }
+  });
+}
+
+// Norms with one map per channel. A section is neighbouring blocks of one sample that share no
+// statistics with the others, so it is written while it is still in the cache. Each block is cut
+// into bands of positions, which are measured apart.
+class BlockedPlanes {
+ public:
+  explicit BlockedPlanes(const Problem& p)
+      : p_(p),
+        block_(p.fusion->block),
+        blocks_(ceil_div(p.middle, block_)),
+        band_rows_(std::max(kTaskSize / block_, ceil_div(p.inner, kMaxBands))),
+        bands_(ceil_div(p.inner, band_rows_)),
+        section_blocks_(blocks_per_section()) {}
+
+  size_t scratch_bytes() const {
+    return p_.outer * blocks_ * block_ * (bands_ * sizeof(Moments<double>) + sizeof(Affine<float>));
+  }
+
+  void run(const Job& job) const {
+    const int64_t per_sample = ceil_div(blocks_, section_blocks_), sections = p_.outer * per_sample;
+    const int64_t size = section_blocks_ * block_ * p_.inner;
+    const auto run_sections = [&](const Job& worker, int64_t first, int64_t count) {
+      for (int64_t i = first; i < first + count; ++i) {
+        const int64_t first_block = i % per_sample * section_blocks_;
+        run_section(worker, i / per_sample, first_block,
+                    std::min(section_blocks_, blocks_ - first_block));
+      }
+    };
+    if (should_share_spans(sections, size)) return run_sections(job, 0, sections);
+    const Resources one_thread{job.resources.scratch};
+    const Job worker{p_, job.loops, one_thread, job.traffic};
+    job.parallel(sections, how_many(kTaskSize, size),
+                 [&](int64_t first, int64_t count) { run_sections(worker, first, count); });
+  }
+
+ private:
+  int64_t blocks_per_section() const {
+    if (p_.has_layer_term()) return blocks_;
+    const int64_t fewest = std::lcm(p_.group_size, block_) / block_;
+    return std::min(blocks_, fewest * how_many(kHotSize, fewest * block_ * p_.inner));
+  }
+
+  void run_section(const Job& job, int64_t n, int64_t first_block, int64_t blocks) const {
+    const int64_t width = blocks * block_, channel = first_block * block_;
+    const int64_t channels = std::min(width, p_.middle - channel);
+    const int64_t entries = p_.outer * blocks_ * block_, entry = n * blocks_ * block_ + channel;
+    auto* const all_moments = static_cast<Moments<double>*>(job.resources.scratch);
+    auto* const moments = all_moments + entry * bands_;
+    auto* const maps = reinterpret_cast<Affine<float>*>(all_moments + entries * bands_) + entry;
+
+    // Calls visit(band, column, rows), where `column` counts channels from the section's first.
+    const auto for_bands = [&](auto visit) {
+      const int64_t per_task = how_many(kTaskSize, std::min(band_rows_, p_.inner) * block_);
+      job.parallel(blocks * bands_, per_task, [&](int64_t first, int64_t count) {
+        for (int64_t i = first; i < first + count; ++i) {
+          const int64_t column = i / bands_ * block_, band = i % bands_, row = band * band_rows_;
+          const int64_t start = (entry + column) * p_.inner + row * block_;
+          visit(band, column, Block{start, std::min(band_rows_, p_.inner - row), block_, block_});
+        }
+      });
+    };
+    for_bands([&](int64_t band, int64_t column, const Block& rows) {
+      measure_strip(job, rows, moments + band * width + column);
+    });
+    merge_bands(moments, bands_, width);
+    map_channels(p_, n, channel, channels, moments, maps);
+    std::fill(maps + channels, maps + width, Affine<float>{});
+    for_bands(
+        [&](int64_t, int64_t column, const Block& rows) { write_strip(job, rows, maps + column); });
+  }
+
+  const Problem& p_;
+  const int64_t block_;
+  const int64_t blocks_;  // Of one sample.
+  const int64_t band_rows_;
+  const int64_t bands_;
+  const int64_t section_blocks_;
+};
+
+}  // namespace
+
+size_t blocks_scratch_bytes(const Problem& p) {
+  return p.is_over_middle() ? 0 : BlockedPlanes(p).scratch_bytes();
+}
+
+void run_blocks(const Job& job) {
+  if (job.p.is_over_middle()) return run_positions(job);
+  BlockedPlanes(job.p).run(job);
+}
+
+}  // namespace normonnx::cpu
