@@ -22,6 +22,7 @@ def _gather_facts() -> dict[str, object]:
     import onnxruntime
 
     from normonnx.execute.ort import CUDA
+    from normonnx.execute.providers import Provider
 
     facts: dict[str, object] = {name: metadata.version(name) for name in ("normonnx", "onnx")}
     facts["onnxruntime"] = onnxruntime.__version__
@@ -39,21 +40,17 @@ def _gather_facts() -> dict[str, object]:
         facts["library"] = library.library_path()
         facts["instruction_set"] = library.instruction_set()
         facts["cuda_kernels"] = library.has_cuda_kernels()
+        obstacle = Provider(CUDA).why_no_kernels()
+        on_cuda = f"standard ops, because {obstacle}" if obstacle else "the CUDA kernels"
     except RuntimeUnavailableError as error:
         facts["library_error"] = str(error)
+        on_cuda = "standard ops"
 
-    facts["on_cuda"] = _on_cuda(has_cuda_provider, bool(facts.get("cuda_kernels")))
+    needed = "a GPU" if has_cuda_provider else "a GPU and onnxruntime-gpu"
+    facts["on_cuda"] = f"Given {needed}, Session runs {on_cuda}"
     if conflict := library.ort_package_conflict():
         facts["package_conflict"] = conflict
     return facts
-
-
-def _on_cuda(has_provider: bool, has_kernels: bool) -> str:
-    needed = "a GPU" if has_provider else "a GPU and onnxruntime-gpu"
-    if has_kernels:
-        return f"Session runs the CUDA kernels, given {needed}"
-    advice = f"For the kernels, install with `{library.GPU_INSTALL}`"
-    return f"Session runs standard ops, given {needed}. {advice}"
 
 
 def _as_text(value: object) -> str:
