@@ -1,7 +1,8 @@
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 
-.PHONY: demo test test-install test-oldest lint wheels setup setup-runtimes setup-torch setup-bench
+.PHONY: demo test test-install test-oldest lint wheels manylinux-wheel setup setup-runtimes \
+	setup-ccache setup-mingw
 
 # Users may install without kernels. Here, a kernel build that breaks is an error.
 export NORMONNX_REQUIRE_KERNELS ?= 1
@@ -17,8 +18,6 @@ linux_wheel := build/linux-wheel/normonnx-$(version)-py3-none-linux_$(shell unam
 mingw := x86_64-w64-mingw32-g++-posix
 windows_wheel := dist/normonnx-$(version)-py3-none-win_amd64.whl
 
-# $(call install_extra,name), without building the library again.
-install_extra = $(PYTHON) -m pip install -q "normonnx[$(1)]"
 # $(call apt_install,a program that they bring,Debian packages)
 apt_install = command -v $(1) >/dev/null \
 	|| (apt-get update -q && apt-get install -qy --no-install-recommends $(2))
@@ -29,7 +28,9 @@ demo: setup
 test: setup
 	$(PYTHON) -m pytest -q -n 2
 
-test-install: setup
+WAYS ?= wheel sdist git no-compiler broken-build
+
+test-install: setup $(if $(filter wheel,$(WAYS)),manylinux-wheel)
 	$(PYTHON) tests/check_install.py $(WAYS)
 
 # Each `name>=version` that the plain install requires, as `name==version`.
@@ -44,23 +45,22 @@ test-oldest: setup build/oldest
 	PYTHONPATH=$(abspath build/oldest) NORMONNX_EXAMPLES=30 \
 		$(PYTHON) -m pytest -q -n 2 $(filter-out %torch_exports.py,$(wildcard tests/test_*.py))
 
-lint: setup
-	$(call install_extra,lint)
+lint: setup-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	git ls-files '*.cpp' '*.h' '*.cu' | xargs $(VENV)/bin/clang-format --dry-run -Werror
 
+wheels: manylinux-wheel $(windows_wheel)
+
 # auditwheel gives the wheel the oldest manylinux tag that its symbols allow, or fails.
-wheels: $(linux_wheel) $(windows_wheel)
-	$(call install_extra,wheels)
+manylinux-wheel: setup-wheels $(linux_wheel)
 	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair -w dist $(linux_wheel)
 
 $(linux_wheel): $(wheel_files) | setup
 	$(PYTHON) -m pip wheel -q --no-deps -w $(@D) .
 
-$(windows_wheel): $(wheel_files) | setup
-	$(call apt_install,$(mingw),g++-mingw-w64-x86-64-posix)
+$(windows_wheel): $(wheel_files) | setup setup-mingw
 	$(PYTHON) -m pip wheel -q --no-deps -w $(@D) . -C wheel.tags=py3-none-win_amd64 \
 		-C cmake.toolchain-file=$(abspath build_support/mingw.cmake)
 
@@ -76,14 +76,18 @@ $(VENV)/installed: pyproject.toml $(native_files) | build/xsimd $(PYTHON)
 	$(PYTHON) -m pip install -q -e ".[test]"
 	touch $@
 
-setup-runtimes: setup
-	$(call install_extra,openvino)
-	$(call install_extra,tract)
+# Each installs the extra of its name, without building the library again.
+extras := $(addprefix setup-,bench lint openvino torch tract wheels)
+.PHONY: $(extras)
+$(extras): setup-%: setup
+	$(PYTHON) -m pip install -q "normonnx[$*]"
 
-setup-torch: setup
-	$(call install_extra,torch)
+setup-runtimes: setup-openvino setup-tract
 
-setup-bench: setup
-	$(call install_extra,bench)
+setup-ccache:
+	$(call apt_install,ccache,ccache)
+
+setup-mingw:
+	$(call apt_install,$(mingw),g++-mingw-w64-x86-64-posix)
 
 -include custom_ops/cpu.mk custom_ops/cuda/cuda.mk tests/windows/windows.mk

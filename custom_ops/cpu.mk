@@ -3,12 +3,11 @@ OLDEST_ORT := 1.20.1
 ORT_CPP ?= build/onnxruntime-cpp
 
 .PHONY: ci-cpu setup-cross test-isa test-sanitize test-aarch64 test-abi test-cpp-example \
-	test-oldest-ort build-sanitized build-aarch64 bench
+	test-oldest-ort build-cpu-checks build-sanitized build-aarch64 bench
 
-# The aarch64 build is one long compilation, so it runs beside the other.
-ci-cpu: setup-cross build/xsimd test-isa test-oldest-ort test-abi test-cpp-example
-	$(MAKE) -o setup -j2 build-aarch64 build-sanitized
-	$(MAKE) -o setup test-sanitize test-aarch64
+ci-cpu: build-cpu-checks test-isa test-oldest-ort test-abi test-cpp-example test-sanitize test-aarch64
+
+build-cpu-checks: setup-cross build/onnxruntime-$(OLDEST_ORT) build/run_model build-sanitized build-aarch64
 
 kernel_tests = $(PYTHON) -m pytest -q -n 2
 ort_headers = -isystem $(ORT_CPP)/include/onnxruntime/core/session

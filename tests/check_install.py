@@ -1,9 +1,8 @@
 """Installs the package in each way into a fresh environment, and uses it outside the checkout.
 
-Usage: python tests/check_install.py [WAY...]
+Usage: python tests/check_install.py WAY...
 
-With no way, all run but those for a GPU. These download about 2 GB, and need no GPU.
-The ways that use Git install the last commit.
+The ways that use Git install the last commit. Those for a GPU need none, but download CUDA.
 """
 
 import json
@@ -150,7 +149,7 @@ WAYS = {
 }
 
 if __name__ == "__main__":
-    for way in sys.argv[1:] or [way for way in WAYS if not way.startswith("gpu")]:
+    for way in sys.argv[1:]:
         with tempfile.TemporaryDirectory() as name:
             WAYS[way](Environment(Path(name)))
         print(f"Passed: {way}", flush=True)

@@ -1,17 +1,21 @@
 # The Windows wheel in the Windows builds of Python and ONNX Runtime, under Wine.
-.PHONY: setup-windows test-windows test-windows-quick
+.PHONY: setup-wine setup-windows test-windows test-windows-quick
 
 windows := build/windows
 wine = $(PYTHON) tests/windows/wine.py $(windows)/prefix
 # -P keeps the checkout off the path, so that the installed wheel is what runs.
 windows_python = $(wine) $(windows)/python/python.exe -P
 
-WINDOWS_TESTS ?= tests --ignore=tests/cuda --ignore=tests/test_docs.py
+# Left out: what needs a compiler, `sh` or `mprotect`.
+WINDOWS_TESTS ?= tests --ignore=tests/cuda --ignore=tests/test_docs.py \
+	--ignore=tests/kernels/test_memory.py
 quick_windows_tests := tests/test_files.py tests/test_bad_input.py tests/test_cli.py \
 	tests/kernels/test_values.py tests/kernels/test_ort.py
 
-$(windows)/prefix: | $(PYTHON)
+setup-wine: setup-mingw
 	$(call apt_install,wine,wine wine64)
+
+$(windows)/prefix: | $(PYTHON) setup-wine
 	mkdir -p $(@D)
 	$(wine) winecfg -v win10
 
@@ -20,7 +24,7 @@ $(windows)/python:
 	micromamba create -qy -p $(abspath $@) -c conda-forge --platform win-64 python=3.11
 	rm -rf $@/lib $@/bin
 
-$(windows)/python/bcryptprimitives.dll: tests/windows/process_prng.cpp | $(windows)/python $(windows_wheel)
+$(windows)/python/bcryptprimitives.dll: tests/windows/process_prng.cpp | $(windows)/python setup-mingw
 	$(mingw) -shared -static $< -ladvapi32 -o $@
 
 # This pip reads markers as on Linux, so it would miss colorama.

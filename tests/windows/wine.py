@@ -10,8 +10,8 @@ from pathlib import Path
 
 # Microsoft's own C and C++ runtimes come with Python. Wine's lack functions that ORT calls.
 NATIVE = "ucrtbase,msvcp140,msvcp140_1,msvcp140_2,vcruntime140,vcruntime140_1=n,b"
-# Wine would offer to download .NET and a browser engine.
-DISABLED = "mscoree,mshtml="
+# Wine would offer to download .NET and a browser engine, and add entries to the desktop's menus.
+DISABLED = "mscoree,mshtml,winemenubuilder.exe="
 
 
 def main(prefix, *command):
