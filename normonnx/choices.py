@@ -24,6 +24,14 @@ class Kind(Choice):
     RMS = "rms"
 
 
+class Place(Choice):
+    """Where ε stands in the divisor, with s the variance or the sum of squares."""
+
+    INSIDE = "inside"  # sqrt(s + ε)
+    OUTSIDE = "outside"  # sqrt(s) + ε
+    FLOOR = "floor"  # max(sqrt(s), ε)
+
+
 class Activation(Choice):
     RELU = "relu"
     LEAKY_RELU = "leaky-relu"

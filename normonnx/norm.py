@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,12 +11,10 @@ from typing import Any
 import numpy as np
 
 from normonnx import reference
-from normonnx.choices import Activation, Kind
+from normonnx.choices import Activation, Kind, Place
+from normonnx.kinds import KINDS, KindRecord, Over
 from normonnx.sizes import Dim, count, may_be_zero
 from normonnx.tensors import Operand, calculate, evaluate
-
-#: The kinds that have no channel axis. Their parameters broadcast against the input.
-OVER_AXES = (Kind.LAYER, Kind.RMS, Kind.WEIGHT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,39 +38,54 @@ class Norm:
     activation: Activation | None = None
     #: The slope of leaky ReLU.
     alpha: float = 0.01
+    epsilon_place: Place = Place.INSIDE
+
+    @property
+    def record(self) -> KindRecord:
+        return KINDS[self.kind]
 
     @property
     def has_stored_statistics(self) -> bool:
         return "mean" in self.parameters
 
+    @property
+    def takes_statistics(self) -> bool:
+        """False for the norms that are only a scale and a shift."""
+        return not (self.has_stored_statistics and self.record.over is Over.BATCH)
+
+    @property
+    def is_mixture(self) -> bool:
+        return self.has_stored_statistics and self.takes_statistics
+
+    def ends_at_last_axis(self, shape: Sequence[Dim] | None) -> bool:
+        return self.axes[-1:] in ((-1,), (len(shape or ()) - 1,))
+
     def may_reduce_nothing(self, shape: Sequence[Dim] | None) -> bool:
         """Whether an axis of the statistics may be empty. One that a parameter spans is not."""
-        axes = [axis for axis in self.axes if axis or self.kind in OVER_AXES]
-        sizes = (
-            {a % len(shape) - len(shape): shape[a] for a in axes} if shape else dict.fromkeys(axes)
-        )
+        rank = len(shape or ())
+        axes = {axis - rank for axis in self.axes if axis or not self.record.has_channels}
         for name in self.parameters.keys() & {"scale", "bias"}:
-            spanned = self.parameters[name].shape or ()
-            if self.kind not in OVER_AXES:
-                spanned = spanned[-1:] + (1,) * (0 if self.channels_last else len(shape or ()) - 2)
-            for axis, size in enumerate(spanned, -len(spanned)):
-                if size != 1 and not may_be_zero(size):
-                    sizes.pop(axis, None)
-        return any(size is None or may_be_zero(size) for size in sizes.values())
+            sizes = self.parameters[name].shape or ()
+            if self.record.has_channels:
+                sizes = sizes[-1:] + (1,) * (0 if self.channels_last else rank - 2)
+            spanned = enumerate(sizes, -len(sizes))
+            axes -= {axis for axis, size in spanned if size != 1 and not may_be_zero(size)}
+        return any(not shape or may_be_zero(shape[axis]) for axis in axes)
 
     def with_parameters(self, **parameters: Operand) -> Norm:
         return replace(self, parameters={**self.parameters, **parameters})
 
     def with_variance_factor(self, factor: float) -> Norm:
         """The norm whose variance is multiplied by `factor`, with that moved into scale and ε."""
-        scale = np.array(1 / math.sqrt(factor))
+        scale: Operand = np.array(1 / math.sqrt(factor))
         if "scale" in self.parameters:
-            scale = calculate("Mul", self.parameters["scale"], scale)  # type: ignore[assignment]
-        return replace(self.with_parameters(scale=scale), epsilon=self.epsilon / factor)
+            scale = calculate("Mul", self.parameters["scale"], scale)
+        divisor = factor if self.epsilon_place is Place.INSIDE else math.sqrt(factor)
+        return replace(self.with_parameters(scale=scale), epsilon=self.epsilon / divisor)
 
     def biased(self, shape: Sequence[Dim] | None) -> Norm:
         """The same function with no correction, if the count of values is known and allows it."""
-        if not self.correction or self.kind is Kind.SWITCHABLE or shape is None:
+        if not self.correction or "var_weights" in self.parameters or shape is None:
             return self
         values = count(shape[axis] for axis in self.axes)
         if not isinstance(values, int) or (values := values // self.groups) <= self.correction:
@@ -92,38 +106,10 @@ class Norm:
         return np.moveaxis(y, 1, -1) if self.channels_last else y
 
     def _normalize(self, x: np.ndarray, arrays: dict[str, Any]) -> np.ndarray:
-        scale, bias, mean, var = map(arrays.get, ("scale", "bias", "mean", "var"))
-        match self.kind:
-            case Kind.BATCH:
-                return reference.batch_norm(x, scale, bias, mean, var, self.epsilon)
-            case Kind.LAYER:
-                return reference.layer_norm(
-                    x, scale, bias, self.axes, self.epsilon, self.correction
-                )
-            case Kind.INSTANCE:
-                return reference.instance_norm(x, scale, bias, self.epsilon, self.correction)
-            case Kind.GROUP:
-                return reference.group_norm(x, scale, bias, self.groups, self.epsilon)
-            case Kind.WEIGHT:
-                kept = sorted(set(range(x.ndim)) - {axis % x.ndim for axis in self.axes})
-                return reference.weight_norm(x, scale, kept)
-            case Kind.MEAN_ONLY:
-                return reference.mean_only_batch_norm(x, bias, arrays["mean"])
-            case Kind.BATCH_INSTANCE:
-                gate = arrays["gate"]
-                return reference.batch_instance_norm(x, scale, bias, mean, var, gate, self.epsilon)
-            case Kind.SWITCHABLE:
-                weights = arrays["mean_weights"], arrays["var_weights"]
-                return reference.mixed_statistics_norm(
-                    x, scale, bias, mean, var, *weights, self.epsilon, self.correction
-                )
-            case Kind.RMS:
-                return reference.rms_norm(x, scale, self.axes, self.epsilon)
-
-
-def statistics_axes(kind: Kind, rank: int, channels_last: bool = False) -> tuple[int, ...]:
-    """`Norm.axes` for the kinds that have a channel axis."""
-    spatial = tuple(range(1, rank - 1) if channels_last else range(2, rank))
-    if kind in (Kind.BATCH, Kind.MEAN_ONLY):
-        return (0, *spatial)
-    return tuple(range(1, rank)) if kind is Kind.GROUP else spatial
+        """Call the kind's reference with the parameters and the fields that it names."""
+        axes = {axis % x.ndim for axis in self.axes}
+        if self.record.over is Over.REST:
+            axes = set(range(x.ndim)) - axes
+        known = vars(self) | arrays | {"axis": sorted(axes)}
+        _, *names = inspect.signature(self.record.reference).parameters
+        return self.record.reference(x, **{name: known.get(name) for name in names})

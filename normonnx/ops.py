@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from normonnx.choices import Activation, Kind
-from normonnx.norm import OVER_AXES
+from normonnx.kinds import KINDS
 
 DOMAIN = "normonnx"
 VERSION = 1
@@ -14,12 +14,19 @@ VERSION = 1
 @dataclass(frozen=True)
 class CustomOp:
     name: str
-    kind: Kind
     #: The inputs after X.
     parameters: tuple[str, ...]
     attributes: tuple[str, ...] = ("epsilon",)
     channels_last: bool = False
+    #: Whether the scale and the bias of an op with channels may be (N, C).
+    is_per_sample: bool = False
     activation: Activation | None = None
+    #: The op's name without its activation.
+    stem: str = ""
+
+    @property
+    def kind(self) -> Kind:
+        return _KIND_OF[self.stem or self.name]
 
     @property
     def has_residual(self) -> bool:
@@ -28,8 +35,8 @@ class CustomOp:
     def with_activation(self, activation: Activation) -> CustomOp | None:
         """None if the op has no such epilogue."""
         is_snake = activation is Activation.SNAKE
-        has_planes = self.kind not in OVER_AXES and not self.channels_last
-        if self.has_residual or self.kind is Kind.WEIGHT or (is_snake and not has_planes):
+        has_planes = KINDS[self.kind].has_channels and not self.channels_last
+        if self.has_residual or self.name == "WeightNorm" or (is_snake and not has_planes):
             return None
         return replace(
             self,
@@ -37,9 +44,11 @@ class CustomOp:
             parameters=self.parameters + ("frequency", "amplitude") * is_snake,
             attributes=self.attributes + ("alpha",) * (activation is Activation.LEAKY_RELU),
             activation=activation,
+            stem=self.name,
         )
 
 
+_KIND_OF = {name: kind for kind, record in KINDS.items() for name in record.custom_ops}
 _AFFINE = ("scale", "bias")
 _STORED = (*_AFFINE, "mean", "var")
 _AXES = ("epsilon", "axes")
@@ -47,22 +56,20 @@ _GROUPS = ("epsilon", "num_groups")
 _CORRECTION = ("epsilon", "correction")
 
 _PLAIN = (
-    CustomOp("BatchNorm", Kind.BATCH, _STORED),
-    CustomOp("BatchStatsNorm", Kind.BATCH, _AFFINE),
-    CustomOp("MeanOnlyBatchNorm", Kind.MEAN_ONLY, ("bias", "mean"), ()),
-    CustomOp("InstanceNorm", Kind.INSTANCE, _AFFINE),
-    CustomOp("AdaIN", Kind.INSTANCE, _AFFINE, _CORRECTION),
-    CustomOp("GroupNorm", Kind.GROUP, _AFFINE, _GROUPS),
-    CustomOp("ChannelsLastGroupNorm", Kind.GROUP, _AFFINE, _GROUPS, channels_last=True),
-    CustomOp("BatchInstanceNorm", Kind.BATCH_INSTANCE, (*_STORED, "gate")),
-    CustomOp(
-        "SwitchableNorm", Kind.SWITCHABLE, (*_STORED, "mean_weights", "var_weights"), _CORRECTION
-    ),
-    CustomOp("LayerNorm", Kind.LAYER, _AFFINE, _AXES),
-    CustomOp("RMSNorm", Kind.RMS, ("scale",), _AXES),
-    CustomOp("AddLayerNorm", Kind.LAYER, ("residual", *_AFFINE), _AXES),
-    CustomOp("AddRMSNorm", Kind.RMS, ("residual", "scale"), _AXES),
-    CustomOp("WeightNorm", Kind.WEIGHT, ("scale",), ("axes",)),
+    CustomOp("BatchNorm", _STORED),
+    CustomOp("BatchStatsNorm", _AFFINE),
+    CustomOp("MeanOnlyBatchNorm", ("bias", "mean"), ()),
+    CustomOp("InstanceNorm", _AFFINE),
+    CustomOp("AdaIN", _AFFINE, _CORRECTION, is_per_sample=True),
+    CustomOp("GroupNorm", _AFFINE, _GROUPS, is_per_sample=True),
+    CustomOp("ChannelsLastGroupNorm", _AFFINE, _GROUPS, is_per_sample=True, channels_last=True),
+    CustomOp("BatchInstanceNorm", (*_STORED, "gate")),
+    CustomOp("SwitchableNorm", (*_STORED, "mean_weights", "var_weights"), _CORRECTION),
+    CustomOp("LayerNorm", _AFFINE, _AXES),
+    CustomOp("RMSNorm", ("scale",), _AXES),
+    CustomOp("AddLayerNorm", ("residual", *_AFFINE), _AXES),
+    CustomOp("AddRMSNorm", ("residual", "scale"), _AXES),
+    CustomOp("WeightNorm", ("scale",), ("axes",)),
 )
 
 OPS = {

@@ -14,13 +14,12 @@ from hypothesis import HealthCheck, settings
 from onnx import numpy_helper
 
 import normonnx
-from normonnx import reference
+from normonnx import kinds, reference
 from normonnx.cli import main
-from normonnx.emit.request import PARAMETERS
 from normonnx.execute.ort import newest_opset
 from normonnx.graph.functions import walk
 
-KINDS = [str(kind) for kind in PARAMETERS]
+KINDS = [str(kind) for kind in kinds.KINDS]
 #: How many cases each property-based test of the recognizer draws.
 EXAMPLES = int(os.environ.get("NORMONNX_EXAMPLES", 150))
 FORMS = ["op", "subgraph", "custom"]
@@ -129,7 +128,7 @@ def random_parameters(kind, shape):
         "mean_logits": noise(min(len(shape), 3), seed=5),
         "var_logits": noise(min(len(shape), 3), seed=6),
     }
-    return {name: arrays[name] for name in PARAMETERS[kind]}
+    return {name: arrays[name] for name in kinds.KINDS[kind].parameters}
 
 
 def reference_output(kind, x, parameters, **options):

@@ -7,7 +7,7 @@ import pytest
 from support import noise, op_counts, parse, statistics
 
 import normonnx
-from normonnx.passes import fold, fuse
+from normonnx.passes import fold, forms
 
 
 def assert_refused(model, target="kernels"):
@@ -19,8 +19,8 @@ def assert_refused(model, target="kernels"):
 
 
 def plant(monkeypatch, change):
-    right = fuse.emit_custom
-    monkeypatch.setattr(fuse, "emit_custom", lambda b, norm, x: right(b, change(norm), x))
+    right = forms.emit_custom
+    monkeypatch.setattr(forms, "emit_custom", lambda b, norm, x: right(b, change(norm), x))
 
 
 def conv_model():

@@ -142,6 +142,7 @@ def test_a_loop_state_whose_rank_grows():
     for target in TARGETS:
         result = normonnx.optimize(model, target)
         assert result.model == model
+        assert "rank" in result.report.entries[0].detail
 
 
 def test_a_sequence_whose_elements_are_not_as_declared():

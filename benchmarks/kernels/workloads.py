@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from normonnx.choices import Kind
-from normonnx.emit.request import PARAMETERS
+from normonnx.kinds import KINDS
 
 _TITLES = {
     "batch": "BatchStatsNorm",
@@ -54,7 +54,7 @@ class Workload:
 
     def parameters(self) -> dict[str, np.ndarray]:
         axis = 1 if self.channels_first else {"layer": -1, "rms": -1, "weight": 0}.get(self.kind, 1)
-        names = PARAMETERS[Kind(self.kind)] + ("frequency",) * (self.activation == "snake")
+        names = KINDS[Kind(self.kind)].parameters + ("frequency",) * (self.activation == "snake")
         rng = np.random.default_rng(1)
         sizes = {name: 3 if name.endswith("_logits") else self.shape[axis] for name in names}
         return {name: rng.uniform(0.5, 1, n).astype(self.dtype) for name, n in sizes.items()}

@@ -22,9 +22,9 @@ from normonnx.execute.timing import time_interleaved
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
 from normonnx.progress import track
+from normonnx.recognize.find import find
 from normonnx.validation.generate import InputShapes
 from normonnx.validation.inputs import Feeds, FeedSource, read_feeds
-from normonnx.validation.oracles import all_norms
 
 _PROFILED_RUNS = 5
 _MARK = "norm!"
@@ -92,7 +92,7 @@ def bench(
 def _norm_share(model: Model, feeds: Feeds, threads: int) -> float:
     """A norm that ONNX Runtime folds into its neighbour takes no time."""
     graph = Graph(model.copy())
-    marked = {node for match in all_norms(graph)[0] for node in match.nodes}
+    marked = {node for match in find(graph).matches for node in match.nodes}
     for index, node in enumerate(graph.nodes()):
         node.proto.name = f"{_MARK * (node in marked)}{index}"
     with tempfile.TemporaryDirectory() as folder:

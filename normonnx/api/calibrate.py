@@ -20,7 +20,7 @@ from normonnx.files import PathLike, Sources
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
 from normonnx.graph.save import Saved, save
-from normonnx.passes.statistics import Holder, holders, measuring_model
+from normonnx.passes.statistics import StoredNorm, calibratable_norms, measuring_model
 from normonnx.progress import track
 from normonnx.validation.inputs import FeedSource, read_feeds
 
@@ -73,7 +73,7 @@ def calibrate(model: ModelSource, data: FeedSource) -> Calibration:
     model = load(model)
     model.sources |= Sources.of(data)
     graph = Graph(model.copy())
-    found, warnings = holders(graph)
+    found, warnings = calibratable_norms(graph)
     if not found:
         raise ModelError("; ".join(["the model has no stored statistics to calibrate", *warnings]))
     taps = measuring_model(model)
@@ -98,30 +98,32 @@ def calibrate(model: ModelSource, data: FeedSource) -> Calibration:
         raise InputError(f"no batch could be used: {warnings[-1]}")
 
     norms = []
-    for holder, each in zip(found, sums, strict=True):
+    for stored, each in zip(found, sums, strict=True):
         if each.batches:
-            new = {name: each.totals[name] / each.batches for name in holder.current}
-            norms.append(_change(holder, new))
-            holder.store(new)
+            new = {name: each.totals[name] / each.batches for name in stored.current}
+            norms.append(_change(stored, new))
+            stored.store(new)
         else:
-            warnings.append(f"{holder.name!r} was left as it is: no batch reaches it")
+            warnings.append(f"{stored.name!r} was left as it is: no batch reaches it")
     return Calibration(graph.finish(), norms, batches, warnings)
 
 
-def _flaws(label: str, found: Sequence[Holder], seen: Sequence[tuple[Any, ...]]) -> Iterator[str]:
+def _flaws(
+    label: str, found: Sequence[StoredNorm], seen: Sequence[tuple[Any, ...]]
+) -> Iterator[str]:
     for index, mean, var, count in seen:
-        holder = found[index]
-        if count < len(holder.current):
-            yield f"{label} was left out: it gives {holder.name!r} too few values per channel"
+        stored = found[index]
+        if count < len(stored.current):
+            yield f"{label} was left out: it gives {stored.name!r} too few values per channel"
         elif not np.isfinite(mean + var).all():
-            raise InputError(f"{label}: the input of {holder.name!r} holds NaN or infinity")
+            raise InputError(f"{label}: the input of {stored.name!r} holds NaN or infinity")
 
 
-def _change(holder: Holder, new: dict[str, np.ndarray]) -> Calibrated:
-    old, ratio = holder.current, None
+def _change(stored: StoredNorm, new: dict[str, np.ndarray]) -> Calibrated:
+    old, ratio = stored.current, None
     if "var" in new:
-        tiny = max(holder.match.norm.epsilon, 1e-30)
+        tiny = max(stored.match.norm.epsilon, 1e-30)
         ratios = (new["var"] + tiny) / (np.abs(old["var"]) + tiny)
         ratio = float(ratios[np.abs(np.log(ratios)).argmax()])
     shift = float(np.abs(new["mean"] - old["mean"]).max())
-    return Calibrated(holder.name, f"{holder.match.norm.kind} norm", shift, ratio)
+    return Calibrated(stored.name, f"{stored.match.norm.kind} norm", shift, ratio)

@@ -11,8 +11,9 @@ from onnx import helper, numpy_helper
 from normonnx.choices import Kind
 from normonnx.emit.builder import Builder
 from normonnx.emit.primitives import emit_primitives
-from normonnx.emit.request import PARAMETERS, Request
+from normonnx.emit.request import Request
 from normonnx.emit.standard import emit_standard
+from normonnx.kinds import KINDS
 from normonnx.tensors import FLOAT32, Tensor
 
 _CHANNELS, _SIDE, _OPSET = 32, 48, 17
@@ -29,7 +30,7 @@ def demo_model() -> onnx.ModelProto:
         size = shape[{Kind.LAYER: -1, Kind.RMS: -1, Kind.WEIGHT: 0}.get(kind, 1)]
         params = {
             name: random.uniform(0.3, 0.9, 3 if name.endswith("_logits") else size)
-            for name in PARAMETERS[kind]
+            for name in KINDS[kind].parameters
         }
         request = Request(params, 8 if kind is Kind.GROUP else None, activation=activation)
         emit = emit_standard if kind in (Kind.BATCH, Kind.GROUP) else emit_primitives

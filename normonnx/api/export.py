@@ -17,11 +17,12 @@ from normonnx.emit.custom import emit_custom, why_no_kernel
 from normonnx.emit.functions import add_functions
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.request import Request
-from normonnx.emit.standard import FIRST_OPSET, emit_standard
+from normonnx.emit.standard import emit_standard
 from normonnx.errors import InputError
 from normonnx.files import PathLike, Sources
 from normonnx.graph.load import Model
 from normonnx.graph.save import save
+from normonnx.kinds import KINDS
 from normonnx.sizes import Shape, Symbol, symbol
 from normonnx.tensors import FLOAT_TYPES, Tensor
 
@@ -90,7 +91,7 @@ def _model(
     prefix: str,
 ) -> onnx.ModelProto:
     if opset is None:
-        opset = max(DEFAULT_OPSET, FIRST_OPSET.get(kind, 0) if form is Form.OP else 0)
+        opset = max(DEFAULT_OPSET, KINDS[kind].first_opset if form is Form.OP else 0)
     require_opset(opset, LOWEST_OPSET)
     if unknown := sorted(options.keys() - Request.__dataclass_fields__.keys()):
         raise InputError(f"unknown option {unknown[0]!r}")

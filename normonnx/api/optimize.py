@@ -1,15 +1,15 @@
-"""`optimize` and `inspect`: the passes, in order."""
+"""`optimize` and `inspect`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from normonnx.choices import Kind, Pass, Target
+from normonnx.choices import Pass, Target
 from normonnx.emit.functions import add_functions
 from normonnx.errors import ModelError
 from normonnx.files import PathLike, Sources
@@ -17,29 +17,16 @@ from normonnx.graph.functions import walk
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
 from normonnx.graph.save import Saved, save
-from normonnx.passes import activations, fold, leftovers, weights
-from normonnx.passes.fuse import fuse
-from normonnx.passes.linear import repeated_layers
-from normonnx.passes.report import HARD_SWISH, NEAR_MISS, Action, Entry, Report
-from normonnx.passes.rewriter import LOWEST_OPSET, Rewriter
-from normonnx.progress import track
-from normonnx.recognize.affine import STORED_OPS
+from normonnx.passes.apply import apply
+from normonnx.passes.forms import plan
+from normonnx.passes.plan import Action, Decision, Plan, Settings
+from normonnx.passes.report import Entry, Report
+from normonnx.passes.rewriter import LOWEST_OPSET
 from normonnx.recognize.custom import ops_that_may_reduce_nothing
-from normonnx.recognize.find import find_norms
+from normonnx.recognize.find import find
 
 if TYPE_CHECKING:
     from normonnx.validation.inputs import FeedSource
-
-
-@dataclass(frozen=True)
-class Settings:
-    target: Target
-    opset: int | None = None
-    skipped: frozenset[Pass] = frozenset()
-    group_op: bool = False
-    check: bool = True
-    #: The result goes straight to ONNX Runtime's CPU provider, and is never stored.
-    in_session: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,58 +83,36 @@ def inspect(model: ModelSource, target: str = "standard", **options: Any) -> Rep
 
 
 def run_passes(model: Model, settings: Settings) -> Result:
-    """Edits the model in place."""
-    report = Report(settings.target, nodes_before=_count_nodes(model))
+    """Find, plan and apply. Edits the model in place."""
+    nodes_before, moved = _count_nodes(model), Plan()
     if settings.opset is not None:
         from normonnx.passes.opset import convert_opset
 
-        convert_opset(model, settings.opset, report, settings.check)
+        moved = convert_opset(model, settings.opset, settings.check)
     graph = Graph(model)
     if 0 < graph.opset < LOWEST_OPSET:
         raise ModelError(
             f"the model has opset {graph.opset}: optimize it with --opset {LOWEST_OPSET} or later"
         )
-    _rewrite(Rewriter(graph, report, settings.check), settings)
+    findings = find(graph, for_kernels=settings.target is Target.KERNELS)
+    decisions = apply(graph, plan(graph, findings, settings), settings)
+    entries = list(map(Entry.of, _as_first_found(decisions, moved)))
     guarded = ops_that_may_reduce_nothing(graph)
     add_functions(graph.finish().proto, guarded)
-    report.nodes_after = _count_nodes(model)
-    return Result(model, report)
+    return Result(model, Report(settings.target, entries, nodes_before, _count_nodes(model)))
 
 
-def _rewrite(rewriter: Rewriter, settings: Settings) -> None:
-    skipped = settings.skipped
-    found = find_norms(rewriter.graph, rewriter.target is Target.KERNELS)
-    # Custom ops with stored statistics alone are affine maps, which may fold.
-    matches = [
-        match for match in found.matches if match.nodes[0].op not in STORED_OPS or match.traces
-    ]
-    rewriter.protected.update(node for match in matches for node in match.nodes)
-    for miss in found.near_misses:
-        rewriter.protected.update(miss.nodes)
-        rewriter.record(Entry.of_nodes(NEAR_MISS, miss.nodes, Action.LEFT, miss.reason))
-    for match in track(matches, "Rewriting norms"):
-        name = Pass.WEIGHTS if weights.is_of_constant(match) else Pass.FUSE
-        if name in skipped or match.obstacle:
-            verdict = Action.LEFT, match.obstacle or f"the pass {name} was skipped"
-        elif name is Pass.WEIGHTS:
-            verdict = weights.fold_weight(rewriter, match)
+def _as_first_found(decisions: Plan, earlier: Plan) -> Iterator[Decision]:
+    """A norm that an earlier step rewrote is listed once, as the user's model spells it."""
+    by_output = {each.nodes[-1].output.name: each for each in earlier}
+    for decision in decisions:
+        names = (node.output.name for node in decision.nodes if node.outputs and node.output)
+        first = next((by_output.pop(name) for name in names if name in by_output), None)
+        if first and decision.action in (Action.KEPT, Action.LEFT):
+            yield first
         else:
-            verdict = fuse(rewriter, match, settings.group_op)
-        rewriter.record(Entry.of_match(match, *verdict))
-
-    spelled = activations.spelled_activations(rewriter)
-    rewriter.protected.update(node for each in spelled for node in each.nodes)
-    if Pass.HARD_SWISH not in skipped:
-        for each in spelled:
-            if each.name == HARD_SWISH and each.nodes[-1].is_alive:
-                activations.name_hard_swish(rewriter, each)
-    if settings.in_session:
-        rewriter.repeated.update(repeated_layers(rewriter.graph))
-    may_fold = Pass.FOLD not in skipped
-    objections = fold.fold_all(rewriter) if may_fold else {}
-    leftovers.settle(rewriter, objections, may_fold, settings.in_session)
-    if may_fold and rewriter.report.count(Action.LOWERED, Kind.BATCH):
-        fold.fold_all(rewriter)  # The Mul of a lowered BatchNorm may fold where the whole did not.
+            yield replace(decision, nodes=first.nodes) if first else decision
+    yield from by_output.values()
 
 
 def _count_nodes(model: Model) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from normonnx.api.optimize import Settings, run_passes
+from normonnx.api.optimize import run_passes
 from normonnx.choices import Target
 from normonnx.errors import InputError
 from normonnx.execute.memory import is_large, lean_source, release_freed_memory
@@ -23,7 +23,9 @@ from normonnx.execute.overrides import Overrides, load_with_overrides
 from normonnx.execute.providers import Provider, prepare_cuda
 from normonnx.graph.load import Model, ModelSource, read_structure
 from normonnx.graph.save import runnable
-from normonnx.passes.report import NEAR_MISS, Action, Report
+from normonnx.passes.plan import Settings
+from normonnx.passes.report import Report
+from normonnx.reasons import Cause
 
 _NORM_FUSIONS = (
     "LayerNormFusion",
@@ -213,7 +215,8 @@ def _folder_in_place_of_the_callers(
 
 def _unsafe_optimizers(report: Report) -> list[str]:
     """ONNX Runtime would take near misses for norms, and make the folds that overflow."""
-    left = [entry for entry in report.entries if entry.action is Action.LEFT]
-    has_near_miss = any(each.kind == NEAR_MISS and "ReduceMean" in each.spelling for each in left)
-    has_lossy_fold = any(each.detail.startswith("the folded") for each in left)
+    has_near_miss = any(
+        each.cause is Cause.NEAR_MISS and "ReduceMean" in each.spelling for each in report.entries
+    )
+    has_lossy_fold = any(each.cause is Cause.OUT_OF_RANGE for each in report.entries)
     return [*_NORM_FUSIONS * has_near_miss, *_FOLDS * has_lossy_fold]

@@ -22,6 +22,7 @@ def command(
 ) -> None:
     """Build a network with every norm, optimize it and validate it."""
     from normonnx.api.demo import demo_model
+    from normonnx.execute.library import NO_LIBRARY, has_library
     from normonnx.graph.load import Model
     from normonnx.graph.save import save as save_model
 
@@ -45,3 +46,5 @@ def command(
     before, _, after = normonnx.bench(original, threads=1, seconds=0.2).versions
     times = f"{before.seconds * 1e3:.2f} ms before, {after.seconds * 1e3:.2f} ms after"
     say(f"In ONNX Runtime on one thread: {times} ({after.speedup:.1f}× as fast)")
+    if not has_library():
+        say(f"The custom ops ran as their function bodies, because {NO_LIBRARY}")

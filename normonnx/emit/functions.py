@@ -12,19 +12,19 @@ from onnx import helper, numpy_helper
 
 from normonnx import ops
 from normonnx.emit.builder import FunctionBuilder
-from normonnx.emit.parts import Site, framed
+from normonnx.emit.parts import Frame, framed
 from normonnx.emit.primitives import arithmetic
 from normonnx.emit.standard import emit_standard
 from normonnx.graph.functions import walk
 from normonnx.graph.graph import delete_where, opsets_of
-from normonnx.norm import OVER_AXES, Norm, statistics_axes
+from normonnx.kinds import KINDS, statistics_axes
+from normonnx.norm import Norm
 from normonnx.sizes import symbol
 from normonnx.tensors import FLOAT32, Tensor
 
 _FUNCTIONS_IR_VERSION = 8
 #: Past any rank, and exact as a float32, which constants are before opset 9.
 _END = 1024
-_TAKE_PER_SAMPLE = ("AdaIN", "GroupNorm", "ChannelsLastGroupNorm")
 
 
 def add_functions(model: onnx.ModelProto, guarded: Container[str] = ()) -> None:
@@ -72,22 +72,22 @@ def raise_ir_version(model: onnx.ModelProto, version: int) -> None:
 @cache
 def function_for(op: ops.CustomOp, opset: int, is_guarded: bool = False) -> onnx.FunctionProto:
     b = FunctionBuilder(opset)
-    channels = symbol("C")
+    channels, has_channels = symbol("C"), KINDS[op.kind].has_channels
     parameters = {name: Tensor(name, FLOAT32, (channels,)) for name in op.parameters}
     for name, tensor in parameters.items():
         if name == "residual":
             tensor.dtype = None
-        elif name in ("scale", "bias") and op.name.startswith(_TAKE_PER_SAMPLE):
+        elif name in ("scale", "bias") and op.is_per_sample:
             tensor.shape = None
     norm = Norm(
         op.kind,
-        (-1,) if op.kind in OVER_AXES else statistics_axes(op.kind, 3, op.channels_last),
+        statistics_axes(op.kind, 3, op.channels_last) if has_channels else (-1,),
         parameters,
         channels_last=op.channels_last,
         correction=int("correction" in op.attributes),
         activation=op.activation,
     )
-    if op.kind in OVER_AXES:
+    if not has_channels:
         results = framed(b, norm, Tensor("X"), FLOAT32, partial(_over_axes, is_guarded))
     else:
         y = b.op("Reshape", _over_three_axes(b, norm), b.op("Shape", "X"))
@@ -101,11 +101,11 @@ def function_for(op: ops.CustomOp, opset: int, is_guarded: bool = False) -> onnx
     return helper.make_function(ops.DOMAIN, op.name, inputs, outputs, b.nodes, opsets, attributes)
 
 
-def _over_axes(is_guarded: bool, site: Site) -> str:
-    b, x, first = site.b, site.x.name, len(site.b.nodes)
+def _over_axes(is_guarded: bool, frame: Frame) -> str:
+    b, x, first = frame.b, frame.x.name, len(frame.b.nodes)
     # This Reshape copies nothing. It keeps the Cast out of ONNX Runtime's own fusion of the body.
     same = b.op("Reshape", x, b.op("Mul", b.op("Shape", x), b.ints([0])))
-    y = arithmetic(replace(site, x=replace(site.x, name=same)))
+    y = arithmetic(replace(frame, x=replace(frame.x, name=same)))
     return b.unless_empty(x, y, first) if is_guarded else y
 
 
@@ -114,7 +114,7 @@ def _over_three_axes(b: FunctionBuilder, norm: Norm) -> str:
     samples, channels, positions = map(symbol, "NCS")
     sizes = b.op("Shape", "X")
     spatial = b.slice(sizes, 1, -1) if norm.channels_last else b.slice(sizes, 2, _END)
-    # No size is -1, for the reason given in `Site.grouped`.
+    # No size is -1, for the reason given in `Frame.grouped`.
     merged = b.op("ReduceProd", b.op("Concat", b.ints([1]), spatial, axis=0))
     if norm.channels_last:
         parts = [b.slice(sizes, 0, 1), merged, b.slice(sizes, -1, _END)]

@@ -12,7 +12,8 @@ import numpy as np
 from normonnx import reference
 from normonnx.choices import Activation
 from normonnx.emit.builder import MOST_REPEATS, Builder
-from normonnx.norm import OVER_AXES, Norm, statistics_axes
+from normonnx.kinds import statistics_axes
+from normonnx.norm import Norm
 from normonnx.sizes import Dim, Shape, count, is_static
 from normonnx.tensors import FLOAT32, FLOAT64, Operand, Tensor, expand, reshape, shape_of
 
@@ -20,7 +21,7 @@ NEUTRAL = {"scale": np.ones(()), "bias": np.zeros(())}
 
 
 @dataclass(frozen=True)
-class Site:
+class Frame:
     """A norm and its input, in the type that the arithmetic is done in."""
 
     b: Builder
@@ -55,13 +56,16 @@ class Site:
     def broadcast(self, name: str) -> str:
         """A parameter, shaped to broadcast against the input."""
         b, operand = self.b, self.operand(name)
-        if self.norm.kind in OVER_AXES or operand.shape == () or self.rank == 2:
+        if not self.norm.record.has_channels or operand.shape == () or self.rank == 2:
             return b.tensor(operand, self.x.dtype, name)
         ones = (1,) * (self.rank - 2)
         if operand.shape is None:
             flat = b.tensor(operand, self.x.dtype, name)
             return b.op("Reshape", flat, b.op("Concat", b.op("Shape", flat), b.ints(ones), axis=0))
-        reshaped = reshape(operand, (*operand.shape, *ones))
+        *samples, channels = operand.shape
+        is_last = self.norm.channels_last
+        shape = (*samples, *ones, channels) if is_last else (*samples, channels, *ones)
+        reshaped = reshape(operand, shape)
         assert reshaped is not None
         return b.tensor(reshaped, self.x.dtype, name)
 
@@ -135,22 +139,32 @@ def wide(dtype: Any) -> np.dtype:
     return FLOAT64 if dtype is not None and dtype == FLOAT64 else FLOAT32
 
 
-def framed(b: Builder, norm: Norm, x: Tensor, dtype: Any, core: Callable[[Site], str]) -> list[str]:
-    """Run `core` on a channels-first input of `dtype`. Returns the output, and the sum if any."""
+def framed(
+    b: Builder,
+    norm: Norm,
+    x: Tensor,
+    dtype: Any,
+    core: Callable[[Frame], str],
+    any_layout: bool = False,
+) -> list[str]:
+    """Run `core` on the input in `dtype`, with the channels first unless it takes `any_layout`.
+
+    Returns the output, and the sum if there is a residual.
+    """
     name, sums = b.cast(x.name, x.dtype, dtype), []
     if "residual" in norm.parameters:
         name = b.op("Add", name, b.tensor(norm.parameters["residual"], dtype))
         sums = [b.cast(name, dtype, x.dtype)]
         name = b.cast(sums[0], x.dtype, dtype)
     shape, rank = x.shape, len(x.shape or ())
-    moves_channels = norm.channels_last and rank > 2
+    moves_channels = norm.channels_last and rank > 2 and not any_layout
     if moves_channels:
         order = [0, rank - 1, *range(1, rank - 1)]
         name, shape = b.op("Transpose", name, perm=order), tuple(shape_of(x)[a] for a in order)
-    if norm.channels_last:
+    if norm.channels_last and not any_layout:
         norm = replace(norm, channels_last=False, axes=statistics_axes(norm.kind, rank))
-    site = Site(b, norm, Tensor(name, dtype, shape))
-    y = site.activate(core(site))
+    frame = Frame(b, norm, Tensor(name, dtype, shape))
+    y = frame.activate(core(frame))
     if moves_channels:
         y = b.op("Transpose", y, perm=[0, *range(2, rank), 1])
     return [b.cast(y, dtype, x.dtype), *sums]

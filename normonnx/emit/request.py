@@ -15,21 +15,10 @@ from normonnx.choices import Activation, Kind
 from normonnx.errors import InputError
 from normonnx.files import PathLike, load_arrays
 from normonnx.graph.constants import MOST_COMPUTED_ELEMENTS
-from normonnx.norm import OVER_AXES, Norm, statistics_axes
+from normonnx.kinds import KINDS, Over, statistics_axes
+from normonnx.norm import Norm
 from normonnx.sizes import Shape, is_static
 
-_STORED = ("scale", "bias", "mean", "var")
-PARAMETERS = {
-    Kind.BATCH: _STORED,
-    Kind.LAYER: ("scale", "bias"),
-    Kind.INSTANCE: ("scale", "bias"),
-    Kind.GROUP: ("scale", "bias"),
-    Kind.WEIGHT: ("scale",),
-    Kind.MEAN_ONLY: ("bias", "mean"),
-    Kind.BATCH_INSTANCE: (*_STORED, "gate"),
-    Kind.SWITCHABLE: (*_STORED, "mean_logits", "var_logits"),
-    Kind.RMS: ("scale",),
-}
 _NUMBERS = {"groups": Integral | None, "axis": Integral | None, "epsilon": Real, "alpha": Real}
 _DEFAULTS = {"scale": 1.0, "bias": 0.0, "mean": 0.0, "var": 1.0, "gate": 0.5, "frequency": 1.0}
 
@@ -55,11 +44,12 @@ class Request:
 
     def norm(self, kind: Kind, shape: Shape) -> Norm:
         self._check_options(kind, len(shape))
+        record = KINDS[kind]
         axes, spanned = self._axes(kind, len(shape))
         activation = None if self.activation in (None, "none") else Activation(self.activation)
-        names = list(PARAMETERS[kind])
+        names = list(record.parameters)
         if activation is Activation.SNAKE:
-            if kind in OVER_AXES:
+            if not record.has_channels:
                 raise InputError(f"snake is per channel, and {kind} norm has no channel axis")
             names += ["frequency", "amplitude"]
         given = load_arrays({} if self.params is None else self.params)
@@ -73,7 +63,7 @@ class Request:
             if name in given or name in _DEFAULTS
             if not name.endswith("_logits")
         }
-        if kind in OVER_AXES:
+        if not record.has_channels:
             ones = (1,) * (len(shape) - 1 - spanned[-1])
             parameters = {n: a.reshape(a.shape and a.shape + ones) for n, a in parameters.items()}
         if activation is Activation.SNAKE and "amplitude" not in given:
@@ -83,44 +73,44 @@ class Request:
         if self.batch_statistics:
             del parameters["mean"], parameters["var"]
         groups = self.groups or 1
-        if kind is Kind.GROUP and isinstance(sizes[0], int) and sizes[0] % groups:
+        if record.over is Over.GROUPS and isinstance(sizes[0], int) and sizes[0] % groups:
             raise InputError(f"{groups} groups do not divide {sizes[0]} channels")
         norm = Norm(kind, axes, parameters, self.epsilon, groups)
         norm = replace(norm, activation=activation, alpha=self.alpha)
-        return self._with_weights(norm, given, shape) if kind is Kind.SWITCHABLE else norm
+        return self._with_weights(norm, given, shape) if "var_logits" in names else norm
 
     def _check_options(self, kind: Kind, rank: int) -> None:
+        record = KINDS[kind]
         applies = {
-            "groups": (self.groups is not None, [Kind.GROUP]),
-            "axis": (self.axis is not None, OVER_AXES),
-            "single_axis": (self.single_axis, [Kind.LAYER, Kind.RMS]),
-            "batch_statistics": (self.batch_statistics, [Kind.BATCH]),
-            "correction": (self.correction, [Kind.SWITCHABLE]),
+            "groups": (self.groups is not None, record.over is Over.GROUPS),
+            "axis": (self.axis is not None, not record.has_channels),
+            "single_axis": (self.single_axis, record.over is Over.RUN),
+            "batch_statistics": (self.batch_statistics, record.standard_op == "BatchNormalization"),
+            "correction": (self.correction, "var_logits" in record.parameters),
         }
-        for option, (is_given, kinds) in applies.items():
-            if is_given and kind not in kinds:
+        for option, (is_given, is_taken) in applies.items():
+            if is_given and not is_taken:
                 raise InputError(f"{option} does not apply to {kind} norm")
         for option, wanted in _NUMBERS.items():
             if not isinstance(value := getattr(self, option), wanted):
                 raise InputError(f"{option} cannot be {value!r}")
-        if kind is Kind.GROUP and not 0 < (self.groups or 0) < 2**31:
+        if record.over is Over.GROUPS and not 0 < (self.groups or 0) < 2**31:
             raise InputError("group norm needs a positive number of groups, below 2**31")
         if not 0 <= self.epsilon <= float(np.finfo(np.float32).max):
             raise InputError(f"epsilon must be finite and not negative, not {self.epsilon}")
         if self.correction not in (0, 1):
             raise InputError(f"correction is 0 or 1, not {self.correction}")
-        lowest = {Kind.LAYER: 1, Kind.RMS: 1, Kind.INSTANCE: 3, Kind.BATCH_INSTANCE: 3}.get(kind, 2)
-        if rank < lowest:
+        if rank < (lowest := record.lowest_rank):
             raise InputError(f"{kind} norm needs an input of rank {lowest} or more, not {rank}")
         if self.axis is not None and not -rank <= self.axis < rank:
             raise InputError(f"axis {self.axis} is out of range for rank {rank}")
 
     def _axes(self, kind: Kind, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The axes of the statistics, and those of the parameters."""
-        if kind is Kind.WEIGHT:
+        if KINDS[kind].over is Over.REST:
             kept = (self.axis or 0) % rank
             return tuple(axis for axis in range(rank) if axis != kept), (kept,)
-        if kind in OVER_AXES:
+        if KINDS[kind].over is Over.RUN:
             first = (-1 if self.axis is None else self.axis) % rank
             axes = (first,) if self.single_axis else tuple(range(first, rank))
             return axes, axes

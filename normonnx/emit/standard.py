@@ -7,15 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from normonnx.choices import Kind
 from normonnx.emit.builder import Builder
-from normonnx.emit.parts import Site, filled, framed, wide
+from normonnx.emit.parts import Frame, filled, framed, wide
 from normonnx.emit.primitives import arithmetic
+from normonnx.kinds import Over
 from normonnx.norm import Norm
 from normonnx.tensors import FLOAT16, FLOAT64, Operand, Tensor, calculate, tensors_in
-
-#: The opset that brought each kind's op. Opsets 18 to 20 have a deprecated GroupNormalization.
-FIRST_OPSET = {Kind.LAYER: 17, Kind.GROUP: 21, Kind.RMS: 23}
 
 
 def emit_standard(b: Builder, norm: Norm, x: Tensor, group_op: bool = False) -> list[str]:
@@ -27,101 +24,95 @@ def emit_standard(b: Builder, norm: Norm, x: Tensor, group_op: bool = False) -> 
 
 def why_no_op(norm: Norm, x: Tensor, opset: int) -> str | None:
     """Why the statistics of this norm would be spelled out in the `op` form."""
-    kind, norm = norm.kind, norm.biased(x.shape)
-    if kind in (Kind.WEIGHT, Kind.MEAN_ONLY, Kind.SWITCHABLE):
+    norm, record = norm.biased(x.shape), norm.record
+    if record.standard_op is None:
         return "ONNX has no op for it"
     if norm.correction:
         return "no op takes an unbiased variance over a dynamic count"
-    if x.dtype == FLOAT64 and not (kind is Kind.BATCH and norm.has_stored_statistics):
+    if x.dtype == FLOAT64 and norm.takes_statistics:
         return "its op would not keep float64 precision"
-    if kind in (Kind.LAYER, Kind.RMS):
-        if norm.axes[-1] not in (-1, len(x.shape or ()) - 1):
-            return "ONNX has no op for an inner axis"
-        if opset < FIRST_OPSET[kind]:
-            return f"its op needs opset {FIRST_OPSET[kind]}"
-    elif kind is Kind.BATCH and not norm.has_stored_statistics:
+    if record.over is Over.RUN and not norm.ends_at_last_axis(x.shape):
+        return "ONNX has no op for an inner axis"
+    if record.over is Over.RUN and opset < record.first_opset:
+        return f"its op needs opset {record.first_opset}"
+    if record.over is Over.BATCH and norm.takes_statistics:
         # In that mode ONNX Runtime writes to constants, so one NaN spoils every later run.
         return "ONNX has an op for it only in training mode"
     return None
 
 
-def _highest_level(site: Site, group_op: bool) -> str:
-    b, norm, x = site.b, site.norm, site.x.name
-    if norm.kind is Kind.WEIGHT:
-        return site.affine(b.op("Div", x, b.reduce("ReduceL2", x, norm.axes)))
-    if why_no_op(norm, site.x, b.opset):
-        return arithmetic(site)
+def _highest_level(frame: Frame, group_op: bool) -> str:
+    b, norm, x, record = frame.b, frame.norm, frame.x.name, frame.norm.record
+    if record.over is Over.REST:
+        return frame.affine(b.op("Div", x, b.reduce("ReduceL2", x, norm.axes)))
+    if why_no_op(norm, frame.x, b.opset):
+        return arithmetic(frame)
     epsilon = b.setting("epsilon", float(norm.epsilon))
-    if norm.kind in (Kind.LAYER, Kind.RMS):
-        return _over_trailing_axes(site, epsilon)
-    if norm.kind is Kind.BATCH:
-        return _batch(site, epsilon)
-    if norm.kind is Kind.BATCH_INSTANCE:
-        return _batch_instance(site, epsilon)
-    if norm.kind is Kind.GROUP and not (group_op and b.opset >= FIRST_OPSET[Kind.GROUP]):
-        return site.affine(site.grouped(partial(_instances_of_groups, site, epsilon)))
+    if record.over is Over.RUN:
+        return _over_trailing_axes(frame, epsilon)
+    if record.over is Over.BATCH:
+        return _batch(frame, epsilon)
+    if norm.is_mixture:
+        return _batch_instance(frame, epsilon)
+    if record.over is Over.GROUPS and not (group_op and b.opset >= record.first_opset):
+        return frame.affine(frame.grouped(partial(_instances_of_groups, frame, epsilon)))
 
-    inside, outside = _split_affine(site, all(_rank(site, name) <= 1 for name in ("scale", "bias")))
+    inside, outside = _split_affine(frame, all(_rank(frame, n) <= 1 for n in ("scale", "bias")))
     inputs = x, inside.per_channel("scale"), inside.per_channel("bias")
-    if norm.kind is Kind.GROUP:
-        y = b.op("GroupNormalization", *inputs, epsilon=epsilon, num_groups=norm.groups)
-    else:
-        y = b.op("InstanceNormalization", *inputs, epsilon=epsilon)
-    return outside.affine(y)
+    groups = {"num_groups": norm.groups} if record.over is Over.GROUPS else {}
+    return outside.affine(b.op(str(record.standard_op), *inputs, epsilon=epsilon, **groups))
 
 
-def _over_trailing_axes(site: Site, epsilon: float) -> str:
-    b, norm, x = site.b, site.norm, site.x
+def _over_trailing_axes(frame: Frame, epsilon: float) -> str:
+    b, norm, x = frame.b, frame.norm, frame.x
     axis = -len(norm.axes)
     # Runtimes differ in whether the op's parameters may broadcast, so they get the plain shape.
-    inside, outside = _split_affine(site, all(_rank(site, n) <= -axis for n in ("scale", "bias")))
+    inside, outside = _split_affine(frame, all(_rank(frame, n) <= -axis for n in ("scale", "bias")))
     inputs = [x.name]
     for name in ("scale", "bias") if "bias" in inside.norm.parameters else ("scale",):
         operand = filled(inside.operand(name), x.shape and x.shape[axis:])
         inputs.append(b.tensor(operand, x.dtype, name))
         if operand.shape == ():
             inputs[-1] = b.op("Expand", inputs[-1], b.op("Shape", x.name, start=axis))
-    op = "LayerNormalization" if norm.kind is Kind.LAYER else "RMSNormalization"
+    op = str(norm.record.standard_op)
     return outside.affine(b.op(op, *inputs, axis=axis, epsilon=epsilon))
 
 
-def _batch(site: Site, epsilon: float) -> str:
-    inputs = map(site.per_channel, ("scale", "bias", "mean", "var"))
-    return site.b.op("BatchNormalization", site.x.name, *inputs, epsilon=epsilon)
+def _batch(frame: Frame, epsilon: float) -> str:
+    inputs = map(frame.per_channel, ("scale", "bias", "mean", "var"))
+    return frame.b.op("BatchNormalization", frame.x.name, *inputs, epsilon=epsilon)
 
 
-def _batch_instance(site: Site, epsilon: float) -> str:
-    scale, gate = site.operand("scale"), site.operand("gate")
+def _batch_instance(frame: Frame, epsilon: float) -> str:
+    scale, gate = frame.operand("scale"), frame.operand("gate")
     rest = calculate("Add", calculate("Mul", gate, np.array(-1.0)), np.array(1.0))
-    batch = replace(site, norm=site.norm.with_parameters(scale=calculate("Mul", scale, gate)))
+    batch = replace(frame, norm=frame.norm.with_parameters(scale=calculate("Mul", scale, gate)))
     share = calculate("Mul", scale, rest)
-    inputs = site.per_channel("scale", share), site.per_channel("bias", np.zeros(()))
-    instance = site.b.op("InstanceNormalization", site.x.name, *inputs, epsilon=epsilon)
-    return site.b.op("Add", _batch(batch, epsilon), instance)
+    inputs = frame.per_channel("scale", share), frame.per_channel("bias", np.zeros(()))
+    instance = frame.b.op("InstanceNormalization", frame.x.name, *inputs, epsilon=epsilon)
+    return frame.b.op("Add", _batch(batch, epsilon), instance)
 
 
-def _instances_of_groups(site: Site, epsilon: float, view: str) -> str:
-    b, groups = site.b, site.norm.groups
-    ones, zeros = (b.repeated(value, "num_groups", groups, site.x.dtype) for value in (1, 0))
+def _instances_of_groups(frame: Frame, epsilon: float, view: str) -> str:
+    b, groups = frame.b, frame.norm.groups
+    ones, zeros = (b.repeated(value, "num_groups", groups, frame.x.dtype) for value in (1, 0))
     return b.op("InstanceNormalization", view, ones, zeros, epsilon=epsilon)
 
 
-def _split_affine(site: Site, fits: bool) -> tuple[Site, Site]:
-    """The site with the parameters that go into the op, and with those that come after it."""
-    bare = replace(site, norm=replace(site.norm, parameters={}))
-    return (site, bare) if fits else (bare, site)
+def _split_affine(frame: Frame, fits: bool) -> tuple[Frame, Frame]:
+    """The frame with the parameters that go into the op, and with those that come after it."""
+    bare = replace(frame, norm=replace(frame.norm, parameters={}))
+    return (frame, bare) if fits else (bare, frame)
 
 
-def _rank(site: Site, name: str) -> float:
-    shape = site.operand(name).shape
+def _rank(frame: Frame, name: str) -> float:
+    shape = frame.operand(name).shape
     return np.inf if shape is None else len(shape)
 
 
 def _stays_in_float16(norm: Norm, x: Tensor, opset: int) -> bool:
     """Whether the op takes float32 statistics by itself, and float16 holds its parameters."""
-    is_safe = norm.kind in (Kind.LAYER, Kind.RMS) or (
-        norm.kind is Kind.BATCH and norm.has_stored_statistics
-    )
+    is_safe = norm.record.over is Over.RUN or not norm.takes_statistics
     if x.dtype is None or x.dtype != FLOAT16 or not is_safe or why_no_op(norm, x, opset):
         return False
     return all(map(_is_float16, norm.parameters.values()))

@@ -86,6 +86,8 @@ def _fill(attributes: Attributes, shape: np.ndarray) -> np.ndarray:
     return np.broadcast_to(value.reshape(()), shape.tolist())
 
 
+RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
 #: Ops that only move elements about, and so work on arrays of Sizes too.
 MOVES: dict[str, Callable[..., Any]] = {
     "Identity": lambda _, x: x,

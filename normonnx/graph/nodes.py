@@ -82,6 +82,11 @@ class Node:
         return self.proto.name or next(filter(None, self.proto.output), self.op)
 
     @property
+    def path(self) -> tuple[tuple[int, ...], ...]:
+        """Sorts the nodes of all scopes."""
+        return (*(self.scope.owner.path if self.scope.owner else ()), self.position)
+
+    @property
     def is_alive(self) -> bool:
         return self in self.scope.nodes
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from normonnx.choices import Target
+from normonnx.choices import Pass, Target
 from normonnx.graph.nodes import Value
-from normonnx.passes.probe import Probe
-from normonnx.passes.report import HARD_SWISH, Action, Entry
-from normonnx.passes.rewriter import Rewriter, outcome
+from normonnx.passes.plan import HARD_SWISH, Action
+from normonnx.passes.probe_sizes import Probe
+from normonnx.passes.rewriter import Rewriter
+from normonnx.reasons import Refusal
 from normonnx.recognize.activations import Activated, activations_of
 from normonnx.tensors import FLOAT16, FLOAT32, is_float
 
@@ -14,7 +15,18 @@ _HARD_SWISH_OPSET = 14
 _CURVES = ("Clip", "Relu", "Erf", "Tanh")
 
 
-def spelled_activations(rewriter: Rewriter) -> list[Activated]:
+def rewrite_activations(rewriter: Rewriter) -> None:
+    """Keep folds out of the activations that are spelled out, and give hard-swish its op."""
+    spelled = _spelled_activations(rewriter)
+    rewriter.protected.update(node for each in spelled for node in each.nodes)
+    settings = rewriter.settings
+    if Pass.HARD_SWISH not in settings.skipped and settings.target is not Target.PRIMITIVES:
+        for each in spelled:
+            if each.name == HARD_SWISH and each.nodes[-1].is_alive:
+                _name_hard_swish(rewriter, each)
+
+
+def _spelled_activations(rewriter: Rewriter) -> list[Activated]:
     """Those that use their input twice, and so hold arithmetic that could pass for a chain."""
     graph, found = rewriter.graph, []
     roots: dict[Value, None] = {}
@@ -36,9 +48,9 @@ def spelled_activations(rewriter: Rewriter) -> list[Activated]:
     return found
 
 
-def name_hard_swish(rewriter: Rewriter, activated: Activated) -> None:
+def _name_hard_swish(rewriter: Rewriter, activated: Activated) -> None:
     x, y = activated.trace.root, activated.output
-    if rewriter.target is Target.PRIMITIVES or x.dtype not in (FLOAT16, FLOAT32):
+    if x.dtype not in (FLOAT16, FLOAT32):
         return
     b = rewriter.builder(activated.nodes[-1].label)
     if b.opset >= _HARD_SWISH_OPSET:
@@ -48,7 +60,10 @@ def name_hard_swish(rewriter: Rewriter, activated: Activated) -> None:
     b.rename(result, y.name)
     shape = activated.trace.shape
     probe = Probe(activated.nodes, {x: shape}, range(len(shape)), deviations=(3.0,))
-    objection = rewriter.replace(activated.nodes[-1:], b, probe, protect=True)
-    detail = f"into {', '.join(node.op_type for node in b.nodes)}"
-    verdict = outcome(objection, Action.FUSED, detail)
-    rewriter.record(Entry.of_nodes(HARD_SWISH, activated.nodes, *verdict))
+    try:
+        rewriter.replace(activated.nodes[-1:], b, probe, protect=True)
+    except Refusal as refusal:
+        rewriter.record_left(activated.nodes, refusal.reason, HARD_SWISH)
+    else:
+        detail = f"into {', '.join(node.op_type for node in b.nodes)}"
+        rewriter.record(activated.nodes, Action.FUSED, detail, HARD_SWISH)

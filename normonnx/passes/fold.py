@@ -12,9 +12,9 @@ from normonnx.emit.builder import Builder
 from normonnx.graph.arithmetic import MOVES
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value, in_order
-from normonnx.passes.linear import Linear, Refusal, folded, read_linear, why_fixed
-from normonnx.passes.probe import Probe
-from normonnx.passes.report import AFFINE, Action, Entry
+from normonnx.passes.linear import Linear, folded, read_linear, why_fixed
+from normonnx.passes.plan import Action
+from normonnx.passes.probe_sizes import Probe
 from normonnx.passes.rewriter import Rewriter, sources
 from normonnx.passes.views import (
     flattened,
@@ -24,8 +24,8 @@ from normonnx.passes.views import (
     passes_on,
 )
 from normonnx.progress import track
-from normonnx.recognize.affine import STORED_OPS, Affine, chains_before, read_step, read_stored
-from normonnx.recognize.stored import as_norm
+from normonnx.reasons import Cause, Reason, Refusal
+from normonnx.recognize.affine import STORED_OPS, Affine, chains_before, read_step
 from normonnx.sizes import Shape, count, is_static
 from normonnx.tensors import HALF_TYPES
 
@@ -34,10 +34,9 @@ LARGEST_COPY = 2**22
 #: The largest mean that is moved behind a multiplication, in deviations. The second holds in half
 #: precision, and where no variance says what a deviation is.
 LARGEST_OFFSET, LARGEST_SMALL_OFFSET = 64, 4
-CANCELLATION = "it may cancel a large mean, and folding that would lose precision"
-
-#: Why the chain that holds a node was not folded.
-Objections = dict[Node, str]
+CANCELLATION = Reason(
+    Cause.PRECISION, "it may cancel a large mean, and folding that would lose precision"
+)
 
 
 @dataclass(frozen=True)
@@ -57,24 +56,21 @@ class _Fold:
         return in_order([self.layer.node, *self.views, *self.chain.nodes])
 
 
-def fold_all(rewriter: Rewriter) -> Objections:
-    objections: Objections = {}
-    _fold_backward(rewriter, objections)
-    entries = len(rewriter.report.entries)
-    _fold_forward(rewriter, objections)
-    if len(rewriter.report.entries) > entries:
-        _fold_backward(rewriter, objections)  # A MatMul may now have two biases.
-    return objections
+def fold_all(rewriter: Rewriter) -> None:
+    _fold_backward(rewriter)
+    if _fold_forward(rewriter):
+        _fold_backward(rewriter)  # A MatMul may now have two biases.
 
 
-def _fold_backward(rewriter: Rewriter, objections: Objections) -> None:
+def _fold_backward(rewriter: Rewriter) -> None:
     for layer in _layers(rewriter, "Folding"):
-        fold = _longest_after(rewriter, layer, objections)
+        fold = _longest_after(rewriter, layer)
         if fold and not _is_own_bias(layer, fold.chain):
-            _attempt(rewriter, fold, objections)
+            _attempt(rewriter, fold)
 
 
-def _fold_forward(rewriter: Rewriter, objections: Objections) -> None:
+def _fold_forward(rewriter: Rewriter) -> bool:
+    has_folded = False
     for layer in _layers(rewriter, "Folding forward"):
         chain, views = None, flattening(layer, rewriter.protected)
         x = views[0].inputs[0] if views else layer.x
@@ -83,36 +79,37 @@ def _fold_forward(rewriter: Rewriter, objections: Objections) -> None:
             if not longer.fits(layer.input_axis, layer.inputs) or _may_broadcast(longer):
                 break
             if longer.shift.any() and layer.reads_padding:
-                objections.setdefault(
-                    longer.nodes[0], f"the {layer.node.op} after it reads padding"
-                )
+                text = f"the {layer.node.op} after it reads padding"
+                rewriter.refuse(longer.nodes[:1], Reason(Cause.NO_LAYER, text))
                 break
-            if cancels(rewriter.graph, longer):
-                objections.setdefault(longer.nodes[0], CANCELLATION)
+            if cancels(rewriter, longer):
+                rewriter.refuse(longer.nodes[:1], CANCELLATION)
                 break
             # A MatMul with no bias would need an Add for the shift, so one node gains nothing.
             needs_add = layer.node.op == "MatMul" and longer.shift.any()
             if not needs_add or longer.has_norm_op or len(longer.nodes) > 1:
                 chain = longer
         if chain:
-            _attempt(rewriter, _Fold(layer, chain, True, views), objections)
+            has_folded |= _attempt(rewriter, _Fold(layer, chain, True, views))
+    return has_folded
 
 
-def cancels(graph: Graph, chain: Affine) -> bool:
+def cancels(rewriter: Rewriter, chain: Affine) -> bool:
     """Whether the chain may keep digits that one multiplication and one addition would lose."""
     first = chain.nodes[0]
-    has_variance = first.op in STORED_OPS and "MeanOnly" not in first.op
-    has_variance = has_variance or bool(
-        (m := as_norm(graph, chain)) and "var" in m.norm.parameters and m.has_true_statistics
-    )
     if chain.x.dtype in HALF_TYPES:
         return chain.offset > LARGEST_SMALL_OFFSET
-    if has_variance:
+    if not _is_exact(rewriter.graph, first):
         return chain.offset > LARGEST_OFFSET
+    for match in (each.match for each in rewriter.norms_in([first]) if each.match):
+        mean, var = map(match.norm.parameters.get, ("mean", "var"))
+        if match.has_true_statistics and isinstance(var, np.ndarray):
+            offset = np.abs(mean / np.sqrt(var + match.norm.epsilon)).max()
+            return max(offset, np.abs(chain.shift).max()) > LARGEST_OFFSET
     # The user's own data is exact, and may lie as close to its mean as it likes.
-    if _is_given(chain.x) and chain.shift.any() and _is_exact(graph, first):
+    if _is_given(chain.x) and chain.shift.any():
         return True
-    return chain.offset > (LARGEST_SMALL_OFFSET if _is_exact(graph, first) else LARGEST_OFFSET)
+    return chain.offset > LARGEST_SMALL_OFFSET
 
 
 def _is_given(value: Value) -> bool:
@@ -130,21 +127,13 @@ def _is_exact(graph: Graph, node: Node) -> bool:
     return step is None or bool((np.abs(np.frexp(step.scale)[0]) == 0.5).all())
 
 
-def entries_for(rewriter: Rewriter, chain: Affine, action: Action, detail: str) -> list[Entry]:
-    """One entry for each norm op in the chain, or else one for the whole."""
-    graph, rank = rewriter.graph, chain.x.rank or (chain.axis and 1 - chain.axis)
-    matches = [read_stored(graph, node, rank) for node in chain.nodes if node.op in STORED_OPS]
-    entries = [Entry.of_match(m, action, detail) for m in matches or [as_norm(graph, chain)] if m]
-    return entries or [Entry.of_nodes(AFFINE, chain.nodes, action, detail)]
-
-
 def _layers(rewriter: Rewriter, task: str) -> Iterator[Linear]:
     for node in track(list(rewriter.graph.nodes()), task):
         if node.is_alive and (layer := read_linear(node)):
             yield layer
 
 
-def _longest_after(rewriter: Rewriter, layer: Linear, objections: Objections) -> _Fold | None:
+def _longest_after(rewriter: Rewriter, layer: Linear) -> _Fold | None:
     """Follow the layer's channels through affine steps and views."""
     value, rank, axis = layer.node.output, layer.rank, layer.output_axis
     fold: _Fold | None = None
@@ -157,7 +146,8 @@ def _longest_after(rewriter: Rewriter, layer: Linear, objections: Objections) ->
             break
         if step := read_step(rewriter.graph, node, rank):
             if not step.fits(axis, layer.outputs):
-                objections[node] = f"its channels are not those of the {layer.node.op} before it"
+                text = f"its channels are not those of the {layer.node.op} before it"
+                rewriter.refuse([node], Reason(Cause.NO_LAYER, text))
                 break
             chain = replace(fold.chain, axis=None).then(step) if fold else step
             assert chain
@@ -186,27 +176,26 @@ def _is_own_bias(layer: Linear, chain: Affine) -> bool:
     return layer.node.op == "MatMul" and is_one_add
 
 
-def _attempt(rewriter: Rewriter, fold: _Fold, objections: Objections) -> None:
-    side = "after" if fold.is_before else "before"
-    detail = f"into the {fold.layer.node.op} {side} it"
-    entries = entries_for(rewriter, fold.chain, Action.FOLDED, detail)
+def _attempt(rewriter: Rewriter, fold: _Fold) -> bool:
     try:
-        objection = why_fixed(fold.layer, fold.x) or _apply(rewriter, fold)
+        _apply(rewriter, fold)
     except Refusal as refusal:
-        objection = str(refusal)
-    if objection:
-        for node in fold.chain.nodes:
-            objections.setdefault(node, objection)
-    else:
-        rewriter.report.entries += entries
+        rewriter.refuse(fold.chain.nodes, refusal.reason)
+        return False
+    side = "after" if fold.is_before else "before"
+    rewriter.record(fold.chain.nodes, Action.FOLDED, f"into the {fold.layer.node.op} {side} it")
+    return True
 
 
-def _apply(rewriter: Rewriter, fold: _Fold) -> str | None:
+def _apply(rewriter: Rewriter, fold: _Fold) -> None:
     layer, chain = fold.layer, fold.chain
+    if reason := why_fixed(layer, fold.x):
+        raise Refusal(*reason)
     if layer.node in rewriter.repeated:
-        return "another layer computes the same, and ONNX Runtime runs them once"
-    if (chain.scale != 1).any() and (objection := _why_no_copy(rewriter, layer, chain)):
-        return objection
+        text = "another layer computes the same, and ONNX Runtime runs them once"
+        raise Refusal(Cause.SHARED, text)
+    if (chain.scale != 1).any():
+        _reserve_copy(rewriter, layer, chain)
     with np.errstate(all="ignore"):
         weight, bias = folded(rewriter.graph.constants, layer, chain, fold.is_before)
     b, node = rewriter.builder(layer.node.label), _copy(layer.node)
@@ -229,7 +218,7 @@ def _apply(rewriter: Rewriter, fold: _Fold) -> str | None:
     if not fold.is_before:
         result = _viewed(rewriter, b, result, fold.views)
     b.rename(result, fold.nodes[-1].output.name)
-    return rewriter.replace(fold.nodes[-1:], b, _probe(fold), at=layer.node)
+    rewriter.replace(fold.nodes[-1:], b, _probe(fold), at=layer.node)
 
 
 def _viewed(rewriter: Rewriter, b: Builder, name: str, views: Sequence[Node]) -> str:
@@ -250,13 +239,15 @@ def _probe(fold: _Fold) -> Probe:
     return Probe(fold.nodes, {fold.x: shape}, {0} if fold.is_before else free_axes)
 
 
-def _why_no_copy(rewriter: Rewriter, layer: Linear, chain: Affine) -> str | None:
+def _reserve_copy(rewriter: Rewriter, layer: Linear, chain: Affine) -> None:
     weight = layer.weight
     own = sources(weight, [layer.node])
     shared = sum(count(each.shape) for each in sources(weight) if each not in own)
     if shared > (LARGEST_COPY if chain.axis is not None else LARGEST_COPY >> 6):
-        return "other nodes read the layer's weight, and a copy would be large"
-    return rewriter.why_no_room(weight, layer.node)
+        raise Refusal(
+            Cause.SHARED, "other nodes read the layer's weight, and a copy would be large"
+        )
+    rewriter.reserve_room(weight, layer.node)
 
 
 def _small_input(layer: Linear) -> Shape:

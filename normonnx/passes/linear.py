@@ -18,16 +18,13 @@ from normonnx.graph.constants import Constants
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
 from normonnx.passes.rewriter import sources
+from normonnx.reasons import Cause, Reason, Refusal
 from normonnx.recognize.affine import Affine
 from normonnx.sizes import count, is_static
 from normonnx.tensors import FLOAT16, FLOAT64, is_float, resolution
 
 LINEAR_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-QUANTIZED = "the layer is quantized"
-
-
-class Refusal(Exception):
-    """Why a fold is not made."""
+QUANTIZED = Reason(Cause.QUANTIZED, "the layer is quantized")
 
 
 @dataclass(frozen=True)
@@ -105,7 +102,7 @@ def repeated_layers(graph: Graph) -> list[Node]:
     return [node for nodes in alike.values() if len(nodes) > 1 for node in nodes]
 
 
-def why_quantized(value: Value) -> str | None:
+def why_quantized(value: Value) -> Reason | None:
     node = value.producer
     while node and node.op in ("Transpose", "Reshape", "Identity", "Cast"):
         node = node.inputs[0].producer
@@ -118,15 +115,16 @@ def why_quantized(value: Value) -> str | None:
     return QUANTIZED if is_coded else None
 
 
-def why_not_constant(value: Value, role: str) -> str | None:
+def why_not_constant(value: Value, role: str) -> Reason | None:
     if value.is_constant:
         return None
     if value.initializer is not None:
-        return f"{role} is also an input of the graph, so callers can override it"
-    return f"{role} is not constant"
+        text = f"{role} is also an input of the graph, so callers can override it"
+        return Reason(Cause.NOT_CONSTANT, text)
+    return Reason(Cause.NOT_CONSTANT, f"{role} is not constant")
 
 
-def why_fixed(layer: Linear, x: Value) -> str | None:
+def why_fixed(layer: Linear, x: Value) -> Reason | None:
     """Why nothing can be folded into the layer, which would then read `x`."""
     objection = why_quantized(layer.weight) or why_not_constant(layer.weight, "the layer's weight")
     if layer.bias:
@@ -143,7 +141,7 @@ def folded(
     bias = _read(constants, layer.bias).astype(FLOAT64) if layer.bias else np.zeros(())
     bias = bias * attributes.get("beta", 1.0)
     if bias.shape[-1:] not in ((), (1,), (layer.outputs,)):
-        raise Refusal("the layer's bias does not fit its weight")
+        raise Refusal(Cause.UNKNOWN_SHAPE, "the layer's bias does not fit its weight")
     weight, scales = None, (chain.scale != 1).any()
     if scales or is_before:
         blocks = _read(constants, layer.weight).reshape(layer.blocks)
@@ -160,14 +158,14 @@ def folded(
         return weight, None
     bias = np.broadcast_to(bias, (*bias.shape[:-1], layer.outputs))
     if not np.abs(bias).max() <= float(ml_dtypes.finfo(dtype).max):
-        raise Refusal(f"the folded bias would overflow {dtype}")
+        raise Refusal(Cause.OUT_OF_RANGE, f"the folded bias would overflow {dtype}")
     return weight, bias.astype(dtype)
 
 
 def _read(constants: Constants, value: Value) -> np.ndarray:
     array = constants.get(value)
     if array is None:
-        raise Refusal(f"the constant {value.name!r} cannot be computed")
+        raise Refusal(Cause.NOT_CONSTANT, f"the constant {value.name!r} cannot be computed")
     return array
 
 
@@ -186,10 +184,10 @@ def _scaled(layer: Linear, blocks: np.ndarray, scale: np.ndarray, is_input: bool
 def _check_range(peaks: np.ndarray, scale: np.ndarray, dtype: np.dtype) -> None:
     limits, scaled = ml_dtypes.finfo(dtype), peaks * scale
     if not scaled.max() <= float(limits.max):
-        raise Refusal(f"the folded weights would overflow {dtype}")
+        raise Refusal(Cause.OUT_OF_RANGE, f"the folded weights would overflow {dtype}")
     is_lost = (scaled > 0) & (scaled < float(limits.smallest_normal)) & (scale < 1)
     if dtype != FLOAT16:
         # Trained models have dead channels. At 1e-38, no input makes them count beside the others.
         is_lost &= scaled > resolution(dtype) * scaled.max()
     if is_lost.any():
-        raise Refusal(f"the folded weights would lose precision in {dtype}")
+        raise Refusal(Cause.OUT_OF_RANGE, f"the folded weights would lose precision in {dtype}")

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -19,33 +16,15 @@ from normonnx.execute.compare import difference
 from normonnx.execute.fragment import FragmentRunner
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value, in_order
-from normonnx.sizes import Shape, Size, Symbol, substitute, symbols
+from normonnx.passes.probe_sizes import Numbers, Probe, Shapes, fixed, sizes_to_try
+from normonnx.sizes import substitute
 from normonnx.tensors import FLOAT32, is_float, resolution
 
 #: The most elements that a probe's input may have.
 LARGEST_PROBE = 2**25
-#: Larger inputs are tried at a smaller size first.
-_SMALL_PROBE = 2**14
-_SMALL_SIZES = (2, 3, 5, 4, 7, 6)
 _TOLERANCE = 2e-4
 _POOL_SIZE = 65_537
 _DIFFERS = "the rewrite failed its probe"
-
-
-@dataclass(frozen=True)
-class Probe:
-    """How to try out a rewrite."""
-
-    #: The old nodes. Those that compute their shapes are added.
-    nodes: Sequence[Node]
-    #: The shapes of the data inputs, which take both signs. Other inputs are positive.
-    shapes: Mapping[Value, Shape] = field(default_factory=dict)
-    #: The axes of the data inputs that may be given another size.
-    free_axes: Container[int] = ()
-    #: Sizes that the symbols of those shapes must have.
-    sizes: Mapping[Size, int] = field(default_factory=dict)
-    #: The deviations of the data. A small one shows a wrong ε.
-    deviations: Sequence[float] = (1.0,)
 
 
 class Prober:
@@ -57,7 +36,7 @@ class Prober:
         b = _unguarded(b)
         nodes, inputs = self._surroundings(probe, b.nodes, b.data)
         objection = None
-        for numbers, shapes in _sizes_to_try(probe, inputs):
+        for numbers, shapes in sizes_to_try(probe, inputs):
             if max(map(math.prod, shapes.values()), default=0) > LARGEST_PROBE:
                 return f"a probe of it would have more than {LARGEST_PROBE:,} elements"
             try:
@@ -111,11 +90,11 @@ class Prober:
         b: Builder,
         outputs: Sequence[Value],
         inputs: Sequence[Value],
-        numbers: Mapping[Symbol, int],
-        shapes: Mapping[Value, tuple[int, ...]],
+        numbers: Numbers,
+        shapes: Shapes,
     ) -> str | None:
         resized = {
-            _fixed(shape, numbers): shapes[value]
+            fixed(shape, numbers): shapes[value]
             for value, shape in probe.shapes.items()
             if value in shapes
         }
@@ -139,9 +118,7 @@ class Prober:
                     return f"{_DIFFERS}: {how}"
         return None
 
-    def _known(
-        self, value: Value, numbers: Mapping[Symbol, int], resized: Mapping[tuple, tuple]
-    ) -> np.ndarray:
+    def _known(self, value: Value, numbers: Numbers, resized: Mapping[tuple, tuple]) -> np.ndarray:
         if value.sizes is None:
             array = self._graph.constants.get(value)
             if array is None:
@@ -161,47 +138,6 @@ def _unguarded(b: Builder) -> Builder:
     plain = copy.copy(b)
     plain.nodes = [*b.nodes[:-1], *branch.node, result]
     return plain
-
-
-def _sizes_to_try(
-    probe: Probe, inputs: Sequence[Value]
-) -> Iterator[tuple[dict[Symbol, int], dict[Value, tuple[int, ...]]]]:
-    """Numbers for the symbols and shapes for the random inputs: first small, then real."""
-    random = {
-        value: probe.shapes.get(value, value.shape or ())
-        for value in inputs
-        if not value.is_constant and (value.sizes is None or None in value.sizes)
-    }
-    dims = [dim for shape in random.values() for dim in shape]
-    dims += [size for value in inputs if value.sizes is not None for size in value.sizes.flat]
-    sizes = [dim for dim in dims if isinstance(dim, Size)]
-    names = sorted({name for size in sizes for name in symbols(size)})
-    multiple = math.lcm(*(size.factor.denominator for size in sizes))
-    # Sizes of one name get one number, since the nodes may need that to run at all.
-    choices = itertools.cycle(_SMALL_SIZES)
-    by_name: dict[object, int] = defaultdict(lambda: next(choices) * multiple)
-    numbers = {each: by_name[each if each.name == "?" else each.name] for each in names}
-    for size, number in probe.sizes.items():
-        for name in symbols(size):
-            numbers[name] = number if len(size.powers) == 1 and size.factor == 1 else 1
-        if symbols(size) and (found := substitute(size, numbers)) not in (0, number):
-            numbers[min(symbols(size))] = max(int(number / found), 1)
-    real = {value: _fixed(shape, numbers) for value, shape in random.items()}
-    small = real | {
-        value: tuple(
-            min(size, _SMALL_SIZES[axis % len(_SMALL_SIZES)]) if axis in probe.free_axes else size
-            for axis, size in enumerate(real[value])
-        )
-        for value in probe.shapes
-        if value in real and math.prod(real[value]) > _SMALL_PROBE
-    }
-    if small != real:
-        yield numbers, small
-    yield numbers, real
-
-
-def _fixed(shape: Shape, numbers: Mapping[Symbol, int]) -> tuple[int, ...]:
-    return tuple(max(int(substitute(dim, numbers)), 0) for dim in shape)
 
 
 def _resized(array: np.ndarray, resized: Mapping[tuple, tuple]) -> np.ndarray:

@@ -3,27 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from enum import StrEnum
 from typing import Any
 
-from normonnx.choices import Kind, Target
-from normonnx.graph.nodes import Node
-from normonnx.recognize.match import Match, label_of
-
-#: The kinds of entry that are not norms.
-AFFINE, HARD_SWISH, NEAR_MISS = "affine", "hard-swish", "near-miss"
-
-
-class Action(StrEnum):
-    FOLDED = "folded"
-    FUSED = "fused"
-    LOWERED = "lowered"
-    #: It already has the form that the target asks for.
-    KEPT = "kept"
-    #: It could not be rewritten.
-    LEFT = "left"
+from normonnx.choices import Target
+from normonnx.kinds import Over
+from normonnx.passes.plan import Action, Decision
+from normonnx.reasons import Cause
+from normonnx.recognize.match import label_of
 
 
 @dataclass(frozen=True)
@@ -42,28 +29,25 @@ class Entry:
     groups: int | None = None
     activation: str | None = None
     warnings: tuple[str, ...] = ()
+    #: Why it was left, in a word.
+    cause: Cause | None = None
 
     @classmethod
-    def of_nodes(
-        cls, kind: str, nodes: Sequence[Node], action: Action, detail: str, **facts: Any
-    ) -> Entry:
+    def of(cls, decision: Decision) -> Entry:
+        nodes, match = decision.nodes, decision.match
+        facts: dict[str, Any] = {"scope": nodes[-1].scope.path, "cause": decision.cause}
+        if match:
+            norm = match.norm
+            facts |= {
+                "axes": tuple(norm.axes),
+                "epsilon": float(f"{norm.epsilon:.7g}") if norm.record.has_epsilon else None,
+                "groups": norm.groups if norm.record.over is Over.GROUPS else None,
+                "activation": norm.activation and str(norm.activation),
+                "warnings": match.warnings,
+            }
         spelling = tuple(node.op for node in nodes)
-        return cls(kind, label_of(nodes), spelling, action, detail, nodes[-1].scope.path, **facts)
-
-    @classmethod
-    def of_match(cls, match: Match, action: Action, detail: str) -> Entry:
-        norm = match.norm
-        has_epsilon = norm.kind not in (Kind.WEIGHT, Kind.MEAN_ONLY)
-        return cls.of_nodes(
-            str(norm.kind),
-            match.nodes,
-            action,
-            detail,
-            axes=tuple(norm.axes),
-            epsilon=float(f"{norm.epsilon:.7g}") if has_epsilon else None,
-            groups=norm.groups if norm.kind is Kind.GROUP else None,
-            activation=norm.activation and str(norm.activation),
-            warnings=match.warnings,
+        return cls(
+            decision.kind, label_of(nodes), spelling, decision.action, decision.detail, **facts
         )
 
 

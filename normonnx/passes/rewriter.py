@@ -1,17 +1,19 @@
-"""What the passes share: checking a rewrite, making it, and keeping the record."""
+"""What the passes share: checking a rewrite, making it, and revising the plan."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from normonnx.choices import Target
 from normonnx.emit.builder import Builder
 from normonnx.graph.functions import walk
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
 from normonnx.passes.hazards import crash_prone_nodes, reads_misjudged_size
-from normonnx.passes.probe import Probe, Prober
-from normonnx.passes.report import Action, Entry, Report
+from normonnx.passes.plan import AFFINE, Action, Decision, Plan, Settings
+from normonnx.passes.probe import Prober
+from normonnx.passes.probe_sizes import Probe, probe_of
+from normonnx.reasons import Cause, Reason, Refusal
+from normonnx.recognize.match import Match
 from normonnx.sizes import count
 
 #: Before this opset, arithmetic did not broadcast as NumPy does.
@@ -19,24 +21,21 @@ LOWEST_OPSET = 7
 #: How many bytes folding may add to a model, by copying shared weights and storing computed ones.
 MOST_GROWTH = 256 << 20
 
-#: What was done, and what it became or why it was left.
-Verdict = tuple[Action, str]
-
 
 class Rewriter:
-    def __init__(self, graph: Graph, report: Report, check: bool) -> None:
-        self.graph, self.report = graph, report
+    def __init__(self, graph: Graph, plan: Plan, settings: Settings) -> None:
+        self.graph, self.settings = graph, settings
         #: The nodes of norms and activations, which no fold may take apart.
         self.protected: set[Node] = set()
         #: The layers that a runtime would merge, which a fold would keep it from doing.
         self.repeated: set[Node] = set()
-        self._prober = Prober(graph) if check else None
+        self._prober = Prober(graph) if settings.check else None
         self._crash_prone = crash_prone_nodes(graph)
         self._growth = 0
-
-    @property
-    def target(self) -> Target:
-        return self.report.target
+        self._plan, self._added = plan, list[Decision]()
+        self._revised: dict[Node, Decision] = {}
+        self._refusals: dict[Node, Reason] = {}
+        self._by_first_node = {each.nodes[0]: each for each in plan if each.match}
 
     def builder(self, label: str) -> Builder:
         return Builder(self.graph.opset, self.graph.fresh, f"{label}/")
@@ -48,22 +47,67 @@ class Rewriter:
         probe: Probe,
         protect: bool = False,
         at: Node | None = None,
-    ) -> str | None:
-        """Replace the nodes with what `b` holds, or return why not. See `Graph.replace`."""
-        produced = {name for node in b.nodes for name in node.output} | b.data.keys()
-        outputs = [value for node in old for value in node.outputs if value]
-        outputs = [value for value in outputs if value.name in produced]
+    ) -> None:
+        """Replace the nodes with what `b` holds, or raise Refusal. See `Graph.replace`."""
         if not self._crash_prone.isdisjoint(probe.nodes):
-            return "ONNX Runtime could crash at load on the float16 Transpose and MatMul beside it"
+            text = "ONNX Runtime could crash at load on the float16 Transpose and MatMul beside it"
+            raise Refusal(Cause.RUNTIME, text)
         if reads_misjudged_size(walk(b.nodes), (v for node in probe.nodes for v in node.inputs)):
-            return "ONNX Runtime may misjudge the size of its input, which the new nodes would read"
+            text = "ONNX Runtime may misjudge the size of its input, which the new nodes would read"
+            raise Refusal(Cause.RUNTIME, text)
+        produced = {name for node in b.nodes for name in node.output} | b.data.keys()
+        outputs = [each for node in old for each in node.outputs if each and each.name in produced]
         if self._prober and (objection := self._prober.objection(probe, b, outputs)):
-            return objection
+            raise Refusal(Cause.PROBE, objection)
         added = self.graph.replace(old, b.nodes, b.data, at)
         if protect:
             self.protected.update(added, *(body.nodes for node in added for body in node.bodies))
         self._release(probe.nodes, [*probe.shapes, *outputs])
-        return None
+
+    def replace_norm(self, match: Match, b: Builder, protect: bool = True) -> None:
+        self.replace(match.ends, b, probe_of(match), protect)
+
+    def reserve_room(self, weight: Value, *readers: Node) -> None:
+        """Count a new weight of this one's size against the limit on growth, or raise Refusal."""
+        growth = _bytes(weight) - sum(map(_bytes, sources(weight, readers)))
+        if self._growth + growth > MOST_GROWTH:
+            text = f"new weights would grow the model by more than {MOST_GROWTH >> 20} MiB"
+            raise Refusal(Cause.LIMIT, text)
+        self._growth += max(growth, 0)
+
+    def norms_in(self, nodes: Iterable[Node]) -> list[Decision]:
+        """The plan's decisions on the norms that begin among the nodes."""
+        return [self._by_first_node[node] for node in nodes if node in self._by_first_node]
+
+    def record(
+        self, nodes: Sequence[Node], action: Action, detail: str, kind: str = AFFINE
+    ) -> None:
+        """Note what became of the norms among the nodes, or else of the nodes as a `kind`."""
+        norms = self.norms_in(nodes)
+        for decision in norms:
+            self.revise(decision.done(action, detail))
+        if not norms:
+            self._added.append(Decision(kind, nodes, action, detail))
+
+    def record_left(self, nodes: Sequence[Node], reason: Reason, kind: str = AFFINE) -> None:
+        self._added.append(Decision(kind, nodes, Action.LEFT, reason.text, reason.cause))
+
+    def refuse(self, nodes: Iterable[Node], reason: Reason) -> None:
+        """Remember why the nodes were not folded. The first reason counts, if none is later."""
+        for node in nodes:
+            self._refusals.setdefault(node, reason)
+
+    def refusal_of(self, nodes: Iterable[Node]) -> Reason | None:
+        return next(filter(None, map(self._refusals.get, nodes)), None)
+
+    def revise(self, decision: Decision) -> None:
+        self._revised[decision.nodes[-1]] = decision
+
+    def is_revised(self, decision: Decision) -> bool:
+        return decision.nodes[-1] in self._revised
+
+    def carried_out(self) -> Plan:
+        return (*(self._revised.get(each.nodes[-1], each) for each in self._plan), *self._added)
 
     def _release(self, nodes: Sequence[Node], stand_ins: Sequence[Value]) -> None:
         """Drop old nodes that stay only because another node asks for their shape or type."""
@@ -76,21 +120,6 @@ class Rewriter:
                     self.graph.redirect(reader, value, stand_in)
             if not value.readers and not node.uses_extra_outputs():
                 self.graph.replace([node], [], {})
-
-    def record(self, entry: Entry) -> None:
-        self.report.entries.append(entry)
-
-    def why_no_room(self, weight: Value, *readers: Node) -> str | None:
-        """Takes the room for a new weight in the place of this one, if there is any."""
-        growth = _bytes(weight) - sum(map(_bytes, sources(weight, readers)))
-        if self._growth + growth > MOST_GROWTH:
-            return f"new weights would grow the model by more than {MOST_GROWTH >> 20} MiB"
-        self._growth += max(growth, 0)
-        return None
-
-
-def outcome(objection: str | None, action: Action, detail: str) -> Verdict:
-    return (Action.LEFT, objection) if objection else (action, detail)
 
 
 def sources(constant: Value, going: Sequence[Node] = ()) -> list[Value]:

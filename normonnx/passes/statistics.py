@@ -20,13 +20,13 @@ from normonnx.graph.load import Model
 from normonnx.graph.nodes import Node, Value
 from normonnx.recognize import rules
 from normonnx.recognize.affine import read_stored
-from normonnx.recognize.match import Match
+from normonnx.recognize.find import find
+from normonnx.recognize.match import Match, full_name
 from normonnx.tensors import FLOAT64, Operand, Tensor, is_float, shape_of
-from normonnx.validation.oracles import all_norms, full_name
 
 
 @dataclass(frozen=True)
-class Holder:
+class StoredNorm:
     """A norm with stored statistics."""
 
     graph: Graph
@@ -75,42 +75,43 @@ class Holder:
         self.graph.replace(match.nodes, b.nodes, b.data)
 
 
-def holders(graph: Graph) -> tuple[list[Holder], list[str]]:
+def calibratable_norms(graph: Graph) -> tuple[list[StoredNorm], list[str]]:
     """Also returns a warning for each norm whose statistics cannot be estimated."""
-    nodes = [node for node in graph.nodes() if node.op == "BatchNormalization"]
-    nodes = [node for node in nodes if not rules.is_training(node)]
-    found, warnings = [], []
-    # An op is read alone, even as the half of a batch-instance norm.
-    matches = [match for match in all_norms(graph)[0] if set(match.nodes).isdisjoint(nodes)]
-    for node in nodes:
-        # The rank does not matter here.
-        if match := read_stored(graph, node, node.inputs[0].rank or 2):
-            matches.append(match)
-        else:
-            warnings.append(f"{node.label!r} was left as it is: its inputs do not fit the op")
-    for match in sorted(matches, key=lambda match: match.nodes[-1].position):
+    findings, found, matches = find(graph), [], []
+    warnings = [
+        f"{miss.nodes[0].label!r} was left as it is: {miss.reason}"
+        for miss in findings.near_misses
+        if miss.nodes[0].op == "BatchNormalization"
+    ]
+    for match in findings.matches:
+        # An op is read alone, even as the half of a batch-instance norm.
+        ops_within = [read_stored(graph, n) for n in match.nodes if n.op == "BatchNormalization"]
+        matches += list(filter(None, ops_within)) or [match]
+    for match in matches:
         parameters = match.norm.parameters
         current = {n: _array(graph, parameters[n]) for n in ("mean", "var") if n in parameters}
-        holder = Holder(graph, match, {n: each for n, each in current.items() if each is not None})
-        reason = match.obstacle
+        stored = StoredNorm(
+            graph, match, {n: each for n, each in current.items() if each is not None}
+        )
+        reason = match.obstacle and match.obstacle.text
         if not match.has_true_statistics:
             reason = "its statistics are merged into other constants"
-        elif len(holder.current) < len(current):
+        elif len(stored.current) < len(current):
             reason = "its statistics are not stored in the model"
         elif not can_tap(graph, match.nodes[-1].scope):
             reason = "its input cannot be read out of its subgraph"
         if current and reason:
-            warnings.append(f"{holder.name!r} was left as it is: {reason}")
+            warnings.append(f"{stored.name!r} was left as it is: {reason}")
         elif current:
-            found.append(holder)
+            found.append(stored)
     return found, warnings
 
 
 def measuring_model(model: Model) -> Taps:
-    """Each of the `holders` uses its batch's mean and variance, and gives them out with m."""
+    """Each stored norm uses its batch's mean and variance, and gives them out with m."""
     graph = Graph(model.copy())
-    found = holders(graph)[0]
-    names = [_measure(holder) for holder in found]
+    found = calibratable_norms(graph)[0]
+    names = [_measure(stored) for stored in found]
     graph = Subject(graph.finish(close_calls=False)).graph
     values = {name: (s, value) for s in graph.scopes for name, value in s.values.items()}
     taps = Taps(graph, [(values[each[0]][0], [values[n][1] for n in each]) for each in names])
@@ -139,20 +140,24 @@ def _array(graph: Graph, operand: Operand) -> np.ndarray | None:
     return operand if isinstance(operand, np.ndarray) else None
 
 
-def _measure(holder: Holder) -> list[str]:
+def _measure(stored: StoredNorm) -> list[str]:
     """Returns the names of the batch's mean, variance and count, in float64."""
-    b, match = holder.builder(), holder.match
+    b, match = stored.builder(), stored.match
     # (N, C, S) at any rank.
-    x = b.op("Reshape", b.tensor(match.x, FLOAT64), b.ints([0, 0, -1]))
+    x = b.tensor(match.x, FLOAT64)
+    if match.norm.channels_last:
+        last = len(shape_of(match.x)) - 1
+        x = b.op("Transpose", x, perm=[0, last, *range(1, last)])
+    x = b.op("Reshape", x, b.ints([0, 0, -1]))
     means = b.reduce("ReduceMean", x, [0, 2])
     centred = b.op("Sub", x, means)
     variances = b.reduce("ReduceMean", b.op("Mul", centred, centred), [0, 2])
     mean, var = (b.op("Reshape", each, b.ints([-1])) for each in (means, variances))
     count = b.op("Div", b.op("Size", x), b.op("Size", mean))
-    old = max(holder.current.values(), key=np.ndim)
+    old = max(stored.current.values(), key=np.ndim)
     shape = shape_of(old) or match.output.shape[1:2]  # type: ignore[index]
     batch = {"mean": Tensor(mean, FLOAT64, shape), "var": Tensor(var, FLOAT64, shape)}
-    holder.rewrite(b, {name: batch[name] for name in holder.current})
+    stored.rewrite(b, {name: batch[name] for name in stored.current})
     return [mean, var, count]
 
 

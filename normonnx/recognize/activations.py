@@ -18,6 +18,7 @@ from normonnx.recognize.trace import Meaning, Rule, Trace, escaping
 from normonnx.tensors import Operand, resolution
 
 HARD_SWISH = "hard-swish"
+_UNKNOWN = "it is no activation that a kernel has"
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,12 @@ def _with_parameters(
                 for name, c in coefficients.items()
             }
             return Activated(Activation.SNAKE, nodes, trace, parameters=parameters)
-    raise NoMeaning
+    raise NoMeaning(_UNKNOWN)
 
 
 def _apply(function: str, argument: Polynomial) -> Polynomial:
     if any(isinstance(atom, Applied) for atom in argument.atoms):
-        raise NoMeaning
+        raise NoMeaning(_UNKNOWN)
     return Polynomial.of(Applied(function, argument))
 
 
@@ -96,7 +97,7 @@ def _leaky(value: Polynomial, slope: float) -> Polynomial:
 def _clamp(trace: Trace, node: Node) -> Meaning:
     (value, layout), low, high = rules.bounds(trace, node)
     if not -math.inf < low < high:
-        raise NoMeaning
+        raise NoMeaning(_UNKNOWN)
     if high == math.inf:
         return Meaning(_apply("Relu", value - low) + low, layout)
     width = high - low
@@ -111,7 +112,7 @@ def _gelu(value: Polynomial, node: Node) -> Polynomial:
     is_tanh = node.attributes.get("approximate") == b"tanh"
     function, argument, formula = _FORMULAS[Activation.GELU_TANH if is_tanh else Activation.GELU]
     if value != INPUT:
-        raise NoMeaning
+        raise NoMeaning(_UNKNOWN)
     return formula(_apply(function, argument))
 
 

@@ -12,7 +12,8 @@ from normonnx import ops
 from normonnx.choices import Kind
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
-from normonnx.norm import Norm, statistics_axes
+from normonnx.kinds import statistics_axes
+from normonnx.norm import Norm
 from normonnx.recognize.custom import read_custom
 from normonnx.recognize.match import Match
 from normonnx.recognize.rules import epsilon_of, is_training
@@ -21,6 +22,8 @@ from normonnx.tensors import Operand, is_float
 
 ARITHMETIC = ("Mul", "Div", "Add", "Sub")
 STORED_OPS = ("BatchNormalization", f"{ops.DOMAIN}::BatchNorm", f"{ops.DOMAIN}::MeanOnlyBatchNorm")
+# A power of two, so that the variance that goes with it is exact.
+_NEUTRAL_EPSILON = 2.0**-16
 _ONE, _ZERO = np.ones(()), np.zeros(())
 
 
@@ -62,7 +65,17 @@ class Affine:
         return Affine(self.x, self.nodes + other.nodes, scale, shift, axis, offset)
 
 
-def read_stored(graph: Graph, node: Node, rank: int | None = None) -> Match | None:
+def as_batch_norm(chain: Affine) -> Match:
+    """A chain along the channels, as a norm with a mean of 0 and a deviation of 1."""
+    shape = chain.x.shape or ()
+    channels = count(shape[1:2]) if chain.axis is None else chain.size
+    arrays = {"scale": chain.scale, "bias": chain.shift, "mean": 0.0, "var": 1 - _NEUTRAL_EPSILON}
+    parameters = {name: np.full(channels, array) for name, array in arrays.items()}
+    norm = Norm(Kind.BATCH, statistics_axes(Kind.BATCH, len(shape)), parameters, _NEUTRAL_EPSILON)
+    return Match(norm, chain.x, chain.nodes)
+
+
+def read_stored(graph: Graph, node: Node) -> Match | None:
     """An op that normalizes with stored statistics alone. Its parameters need not be constant."""
     if node.op not in STORED_OPS:
         return None
@@ -72,8 +85,8 @@ def read_stored(graph: Graph, node: Node, rank: int | None = None) -> Match | No
     if is_training(node) or len(node.inputs) != 5 or not all(node.inputs):
         return None
     x, *values = node.inputs
-    rank = x.rank or rank
-    if not rank or rank < 2 or not is_float(x.dtype) or any(v.rank != 1 for v in values):
+    rank = 2 if x.rank is None else x.rank
+    if rank < 2 or not is_float(x.dtype) or any(v.rank != 1 for v in values):
         return None
     if not math.isfinite(node.attributes.get("epsilon", 0.0)):
         return None
@@ -93,8 +106,9 @@ def read_step(graph: Graph, node: Node, rank: int | None = None) -> Affine | Non
         if node.op in ARITHMETIC and len(node.inputs) == 2 and all(node.inputs):
             step = _arithmetic(graph, node, rank)
         else:
-            match = read_stored(graph, node, rank)
-            step = _normalization(match, node.inputs[0].rank or rank or 0) if match else None
+            match = read_stored(graph, node)
+            rank = node.inputs[0].rank or rank if match else None
+            step = _normalization(match, rank) if match and rank else None
     if not step or not step.size or not np.isfinite(step.scale + step.shift).all():
         return None
     if step.axis is None or step.x.shape is None:

@@ -20,10 +20,14 @@ from normonnx.sizes import Shape, Size, multiply_powers
 MOST_TERMS, HIGHEST_POWER = 64, 4
 #: Constants such as 1 / n reach us rounded to float32.
 ROUNDING = 1e-6
+TOO_INVOLVED = "its arithmetic is more involved than that of any norm"
 
 
 class NoMeaning(Exception):
-    """The value is not part of a norm. The argument, if any, tells the user why."""
+    """The value is not part of a norm. The reason is for the user."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
 
 
 class Input:
@@ -54,7 +58,7 @@ class Applied:
 
 
 @dataclass(frozen=True)
-class Given:
+class Parameter:
     """Any other tensor, such as a scale, with the pieces and sizes of its axes longer than 1."""
 
     value: Value
@@ -76,7 +80,7 @@ def depends_on_input(atom: Any) -> bool:
 class Polynomial:
     def __init__(self, terms: Mapping[Monomial, float]) -> None:
         if len(terms) > MOST_TERMS:
-            raise NoMeaning
+            raise NoMeaning(TOO_INVOLVED)
         self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
 
     @staticmethod
@@ -86,7 +90,7 @@ class Polynomial:
             return value
         if isinstance(value, Size):
             return Polynomial({value.powers: float(value.factor)})
-        if isinstance(value, Input | Mean | Root | Applied | Given):
+        if isinstance(value, Input | Mean | Root | Applied | Parameter):
             return Polynomial({frozenset({(value, power)}): 1.0})
         return Polynomial({UNIT: float(value)})
 
@@ -139,7 +143,7 @@ class Polynomial:
                 powers = frozenset((atom, int(power * exponent)) for atom, power in monomial)
                 return Polynomial({powers: factor**exponent})._without_squared_roots()
         if not self:
-            raise NoMeaning
+            raise NoMeaning("it divides by zero")
         return Polynomial.of(Root(self), int(halves))
 
     def mean(self, over: Pieces) -> Polynomial:
@@ -149,7 +153,9 @@ class Polynomial:
             if varying:
                 (atom, power), *others = varying
                 if others or not isinstance(atom, Input | Mean):
-                    raise NoMeaning
+                    raise NoMeaning(
+                        "it takes the mean of something other than a power of its input"
+                    )
                 mean = Mean(atom, power, union(over, getattr(atom, "over", ())))
                 if isinstance(atom, Mean) and power == 1:
                     mean = Mean(atom.of, atom.power, mean.over)
@@ -186,7 +192,7 @@ class Polynomial:
         for monomial, factor in self.terms.items():
             for atom, power in monomial:
                 if abs(power) > 2 * HIGHEST_POWER:
-                    raise NoMeaning
+                    raise NoMeaning(TOO_INVOLVED)
                 if isinstance(atom, Root) and power >= 2:
                     lowered = Polynomial({multiply_powers(monomial, [(atom, -2)]): factor})
                     rest = Polynomial({m: f for m, f in self.terms.items() if m != monomial})
@@ -217,7 +223,7 @@ def _varies(atom: Any, over: Pieces) -> bool:
         return not covers(atom.over, over)
     if isinstance(atom, Root | Applied):
         return any(_varies(inner, over) for inner in atom.of.atoms)
-    if isinstance(atom, Given):
+    if isinstance(atom, Parameter):
         return any(overlap(axis, over) for axis in atom.axes)
     return atom is X and bool(over)
 
@@ -227,6 +233,6 @@ def _total(terms: Iterable[tuple[Monomial, float]]) -> Polynomial:
     for monomial, factor in terms:
         total = sums.get(monomial, 0.0) + factor
         if not abs(total) < 1e100:
-            raise NoMeaning
+            raise NoMeaning("its constants are too large")
         sums[monomial] = 0.0 if abs(total) < 1e-13 * abs(factor) else total
     return Polynomial(sums)

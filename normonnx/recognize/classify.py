@@ -1,7 +1,7 @@
 """From a meaning to the `Norm` that it is.
 
-Every norm has the form  scale · (x - centre) / sqrt(spread + ε) + slope · x + bias.
-The centre and the spread tell the family, and the axes they are taken over tell the kind.
+Every norm has the form  scale · (x - centre) / sqrt(variance + ε) + slope · x + bias.
+The centre and the variance tell the family, and the axes they are taken over tell the kind.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ from normonnx.recognize.parameters import materialize
 from normonnx.recognize.terms import Terms, bessel_factor
 from normonnx.recognize.trace import Meaning
 
+_NOT_A_MEAN = "what it subtracts from its input is not a mean"
+
 
 @dataclass(frozen=True)
 class Classified:
@@ -44,11 +46,11 @@ def deviations(polynomial: Polynomial) -> list[Root]:
     return [a for a in polynomial.atoms if isinstance(a, Root) and depends_on_input(a)]
 
 
-def classify(meaning: Meaning, constants: Constants, preferred: Sequence[Kind]) -> Classified:
-    """`preferred` settles the cases that several kinds describe equally well."""
+def classify(meaning: Meaning, constants: Constants, spelled_with: Sequence[str]) -> Classified:
+    """The op types that it is `spelled_with` decide between kinds that fit equally well."""
     terms = _terms(meaning, constants)
     squares = [
-        a.over for a in terms.spread.atoms if isinstance(a, Mean) and a.of is X and a.power == 2
+        a.over for a in terms.variance.atoms if isinstance(a, Mean) and a.of is X and a.power == 2
     ]
     if not squares:
         raise NoMeaning("what is under the square root is not a variance")
@@ -57,9 +59,9 @@ def classify(meaning: Meaning, constants: Constants, preferred: Sequence[Kind]) 
     if others or terms.shift or epsilon is None or (terms.centres and not is_centred):
         return Classified(mixtures.switchable(terms))
 
-    factor = terms.spread.by_input().get(product((Mean(X, 2, over), 1)), ZERO)
+    factor = terms.variance.by_input().get(product((Mean(X, 2, over), 1)), ZERO)
     expected = variance(over) if is_centred else (INPUT**2).mean(over)
-    if not factor or not terms.spread.is_close(expected * factor):
+    if not factor or not terms.variance.is_close(expected * factor):
         raise NoMeaning("what is under the square root is not the variance of what is divided")
     if epsilon < 0:
         raise NoMeaning("its epsilon is negative")
@@ -70,32 +72,34 @@ def classify(meaning: Meaning, constants: Constants, preferred: Sequence[Kind]) 
     norm = _with_variance_factor(norm, factor, over, is_centred)
     if terms.slope:
         return Classified(*mixtures.batch_instance(terms, norm, over, is_centred))
-    return Classified(kinds.choose(norm, over, terms.layout, is_centred, preferred))
+    if is_centred:
+        return Classified(kinds.centred(norm, over, terms.layout, spelled_with))
+    return Classified(kinds.uncentred(norm, over, terms.layout))
 
 
 def _terms(meaning: Meaning, constants: Constants) -> Terms:
     roots = deviations(meaning.polynomial)
     if len(roots) != 1:
-        raise NoMeaning
+        raise NoMeaning("it divides by more than one statistic")
     (root,), parts = roots, meaning.polynomial.by_input()
     if deviations(root.of):
         raise NoMeaning("its epsilon is outside the square root")
     scale = parts.pop(product((X, 1), (root, -1)), ZERO)
     if not scale:
-        raise NoMeaning
+        raise NoMeaning("it does not divide its input by a deviation")
     slope, bias, shift = (parts.pop(k, ZERO) for k in (product((X, 1)), UNIT, product((root, -1))))
     centres = {}
     for monomial, coefficient in parts.items():
         (mean, power), *others = monomial - {(root, -1)} or [(None, 0)]
         weight = coefficient.multiple_of(scale)
         if not isinstance(mean, Mean) or (mean.of, mean.power, power) != (X, 1, 1):
-            raise NoMeaning
+            raise NoMeaning(_NOT_A_MEAN)
         if others or weight is None or (root, -1) not in monomial:
-            raise NoMeaning
+            raise NoMeaning(_NOT_A_MEAN)
         centres[mean.over] = -weight
     offset = root.of.by_input().get(UNIT, ZERO)
-    spread = root.of - offset
-    return Terms(meaning.layout, constants, scale, bias, slope, centres, shift, spread, offset)
+    measured = root.of - offset
+    return Terms(meaning.layout, constants, scale, bias, slope, centres, shift, measured, offset)
 
 
 def _with_affine(terms: Terms, epsilon: float) -> Norm:

@@ -9,7 +9,8 @@ import numpy as np
 from normonnx import ops
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node
-from normonnx.norm import OVER_AXES, Norm, statistics_axes
+from normonnx.kinds import KINDS, statistics_axes
+from normonnx.norm import Norm
 from normonnx.recognize.match import Match, NearMiss
 from normonnx.tensors import Operand, is_float
 
@@ -37,18 +38,19 @@ def read_custom(graph: Graph, node: Node) -> Match | NearMiss:
     if not is_complete or not all(isinstance(given[name], _TYPES[name]) for name in given):
         return NearMiss([node], "its inputs or attributes do not follow the specification")
     x, axes = node.inputs[0], given.get("axes", [])
-    needs_rank = op.kind not in OVER_AXES or any(axis >= 0 for axis in axes)
+    has_channels = KINDS[op.kind].has_channels
+    needs_rank = has_channels or any(axis >= 0 for axis in axes)
     is_typed = is_float(x.dtype) and all(
         v.rank is not None for v in node.inputs[1 + op.has_residual :]
     )
     if not is_typed or (needs_rank and x.rank is None):
         return NearMiss([node], "the rank or the type of an input is not known")
     if x.rank is not None:
-        fits = all(-x.rank <= a < x.rank for a in axes) if op.kind in OVER_AXES else x.rank > 1
+        fits = all(-x.rank <= a < x.rank for a in axes) if not has_channels else x.rank > 1
         if not fits:
             return NearMiss([node], "its input does not have the axes that it needs")
         axes = [axis % x.rank for axis in axes]
-    has_axes = op.kind not in OVER_AXES or 0 < len(axes) == len(set(axes))
+    has_axes = has_channels or 0 < len(axes) == len(set(axes))
     is_empty = any(0 in (value.shape or ()) for value in node.inputs[1:])
     if given.get("num_groups", 1) < 1 or not has_axes or is_empty:
         return NearMiss([node], "its attributes or parameters do not follow the specification")

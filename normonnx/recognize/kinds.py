@@ -2,69 +2,101 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from normonnx.choices import Kind
-from normonnx.norm import Norm, statistics_axes
+from normonnx.kinds import KINDS, Over, statistics_axes
+from normonnx.norm import Norm
 from normonnx.recognize import layout as layouts
 from normonnx.recognize.algebra import NoMeaning
 from normonnx.recognize.layout import Layout, Pieces
-from normonnx.recognize.parameters import per_channel, require_same_sizes, reshaped, spans, spread
+from normonnx.recognize.parameters import (
+    per_channel,
+    repeated_along,
+    require_same_sizes,
+    reshaped,
+    spans,
+)
 from normonnx.sizes import ratio
 from normonnx.tensors import Operand, shape_of
 
+_NO_KIND = "no kind of norm has these axes"
 
-def choose(
-    norm: Norm, over: Pieces, layout: Layout, is_centred: bool, preferred: Sequence[Kind]
-) -> Norm:
+
+def centred(norm: Norm, over: Pieces, layout: Layout, spelled_with: Sequence[str]) -> Norm:
     """Give a norm its kind and axes. Its parameters come with the rank of `layout`."""
-    if not is_centred:
-        if "bias" in norm.parameters:
-            raise NoMeaning
-        return _over_axes(replace(norm, kind=Kind.RMS), over, layout)
+    for kind in dict.fromkeys(_likeliest_first(norm, over, layout, spelled_with)):
+        for candidate in _in_each_layout(replace(norm, kind=kind), len(layout)):
+            with suppress(NoMeaning):
+                return _fitted(candidate, over, layout)
+    raise NoMeaning(_NO_KIND)
+
+
+def uncentred(norm: Norm, over: Pieces, layout: Layout) -> Norm:
+    if "bias" in norm.parameters:
+        raise NoMeaning("it has a bias, but is not centred")
+    return _fitted(replace(norm, kind=Kind.RMS), over, layout)
+
+
+def weight(norm: Norm, over: Pieces, layout: Layout) -> Norm | None:
+    with suppress(NoMeaning):
+        return _fitted(replace(norm, kind=Kind.WEIGHT), over, layout)
+    return None
+
+
+def _likeliest_first(
+    norm: Norm, over: Pieces, layout: Layout, spelled_with: Sequence[str]
+) -> Iterator[Kind]:
+    """Several kinds can describe one function. The first that fits is what its author meant."""
+    kinds = Kind.INSTANCE, Kind.GROUP, Kind.BATCH, Kind.LAYER
+    for op in spelled_with:
+        yield from (kind for kind in kinds if KINDS[kind].standard_op == op)
+        if op == KINDS[Kind.INSTANCE].standard_op:
+            yield Kind.GROUP
     reduced = _reduced_axes(over, layout)
     spanned = set().union(*map(spans, norm.parameters.values()))
-    looks_like_layer = reduced <= spanned if spanned else len(reduced) == 1 or 1 in reduced
-    order = [Kind.INSTANCE, Kind.GROUP, Kind.BATCH, Kind.LAYER]
-    if looks_like_layer and not (0 in reduced and len(layout) > 1):
-        order.insert(0, Kind.LAYER)
-    for kind in dict.fromkeys([*preferred, *order]):
-        if kind is Kind.LAYER:
-            with suppress(NoMeaning):
-                return _over_axes(norm, over, layout)
-            continue
-        for channels_last in (False, True)[
-            : 2 if len(layout) > 2 and kind is not Kind.BATCH else 1
-        ]:
-            with suppress(NoMeaning):
-                candidate = replace(norm, kind=kind, channels_last=channels_last)
-                return with_channels(candidate, over, layout)
-    raise NoMeaning("no kind of norm has these axes")
+    has_layer_axes = len(reduced) == 1 or 1 in reduced
+    looks_like_layer = reduced <= spanned if spanned else has_layer_axes
+    reduces_batch = 0 in reduced and len(layout) > 1
+    if looks_like_layer and not reduces_batch:
+        yield Kind.LAYER
+    yield from kinds
+
+
+def _in_each_layout(norm: Norm, rank: int) -> Iterator[Norm]:
+    yield norm
+    if rank > 2 and norm.record.over in (Over.POSITIONS, Over.GROUPS):
+        yield replace(norm, channels_last=True)
+
+
+def _fitted(norm: Norm, over: Pieces, layout: Layout) -> Norm:
+    fit = {Over.RUN: _over_a_run, Over.REST: _over_the_rest}.get(norm.record.over, with_channels)
+    return fit(norm, over, layout)
 
 
 def with_channels(norm: Norm, over: Pieces, layout: Layout) -> Norm:
     """The norm with the axes of its kind, if `over` is what those are."""
-    rank, kind = len(layout), norm.kind
-    if rank < (2 if kind in (Kind.GROUP, Kind.BATCH) else 3):
-        raise NoMeaning
-    axes = statistics_axes(kind, rank, norm.channels_last)
+    rank, has_groups = len(layout), norm.record.over is Over.GROUPS
+    if rank < norm.record.lowest_rank:
+        raise NoMeaning(_NO_KIND)
+    axes = statistics_axes(norm.kind, rank, norm.channels_last)
     channel_axis = rank - 1 if norm.channels_last else 1
     for axis, pieces in enumerate(layout):
-        is_grouped = kind is Kind.GROUP and axis == channel_axis
-        is_right = (
-            layouts.covers(over, pieces) if axis in axes else not layouts.overlap(over, pieces)
-        )
-        if not is_grouped and not is_right:
-            raise NoMeaning
-    per_sample = kind in (Kind.INSTANCE, Kind.GROUP)
+        if has_groups and axis == channel_axis:
+            continue
+        if axis in axes and not layouts.covers(over, pieces):
+            raise NoMeaning(_NO_KIND)
+        if axis not in axes and layouts.overlap(over, pieces):
+            raise NoMeaning(_NO_KIND)
+    per_sample = norm.kind in (Kind.INSTANCE, Kind.GROUP)
     parameters = {
         name: per_channel(operand, layout, channel_axis, per_sample)
         for name, operand in norm.parameters.items()
     }
     norm = replace(norm, axes=axes, parameters=parameters)
-    if kind is not Kind.GROUP:
+    if not has_groups:
         return norm
     channels = layouts.size_of(layout[channel_axis])
     share = layouts.inner_share(layout[channel_axis], over)
@@ -74,26 +106,24 @@ def with_channels(norm: Norm, over: Pieces, layout: Layout) -> Norm:
     if not isinstance(groups, int) or not any(
         groups == 1 or (isinstance(size, int) and size % groups == 0) for size in known
     ):
-        raise NoMeaning
+        raise NoMeaning("its groups may cut through a channel")
     return replace(norm, groups=groups)
 
 
-def weight(norm: Norm, over: Pieces, layout: Layout) -> Norm | None:
-    with suppress(NoMeaning):
-        reduced = _reduced_axes(over, layout, must_be_whole=True)
-        kept = _run(_long_axes(layout) - reduced, layout)
-        parameters = {}
-        for name, operand in norm.parameters.items():
-            if spans(operand) & reduced:
-                return None
-            operand = spread(operand, kept, layout) if spans(operand) else operand
-            parameters[name] = _without_leading_ones(operand, len(layout))
-        axes = tuple(axis for axis in range(len(layout)) if axis not in kept)
-        return replace(norm, kind=Kind.WEIGHT, axes=axes, parameters=parameters)
-    return None
+def _over_the_rest(norm: Norm, over: Pieces, layout: Layout) -> Norm:
+    reduced = _reduced_axes(over, layout, must_be_whole=True)
+    kept = _run(_long_axes(layout) - reduced, layout)
+    parameters = {}
+    for name, operand in norm.parameters.items():
+        if spans(operand) & reduced:
+            raise NoMeaning("its scale varies along the axes of its length")
+        operand = repeated_along(operand, kept, layout) if spans(operand) else operand
+        parameters[name] = _without_leading_ones(operand, len(layout))
+    axes = tuple(axis for axis in range(len(layout)) if axis not in kept)
+    return replace(norm, axes=axes, parameters=parameters)
 
 
-def _over_axes(norm: Norm, over: Pieces, layout: Layout) -> Norm:
+def _over_a_run(norm: Norm, over: Pieces, layout: Layout) -> Norm:
     reduced, long = _reduced_axes(over, layout, must_be_whole=True), _long_axes(layout)
     axes = _run(reduced, layout)
     if max(long) == axes[-1]:
@@ -104,9 +134,9 @@ def _over_axes(norm: Norm, over: Pieces, layout: Layout) -> Norm:
         spanned = spans(operand)
         # What has the shape of the input, such as a residual or a gate, is not a parameter.
         if spanned - reduced - outer or (spanned & reduced and outer and outer <= spanned):
-            raise NoMeaning
+            raise NoMeaning(f"its {name} varies along axes that no norm's does")
         require_same_sizes(operand, _run(spanned & outer, layout), layout)
-        operand = spread(operand, axes, layout) if spanned & reduced else operand
+        operand = repeated_along(operand, axes, layout) if spanned & reduced else operand
         parameters[name] = _without_leading_ones(operand, axes[0])
     return replace(norm, axes=tuple(axes), parameters=parameters)
 
@@ -118,7 +148,7 @@ def _long_axes(layout: Layout) -> set[int]:
 def _reduced_axes(over: Pieces, layout: Layout, must_be_whole: bool = False) -> set[int]:
     axes = {axis for axis, pieces in enumerate(layout) if layouts.overlap(over, pieces)}
     if must_be_whole and not (axes and all(layouts.covers(over, layout[a]) for a in axes)):
-        raise NoMeaning
+        raise NoMeaning("its statistics cover only a part of an axis")
     return axes
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from normonnx.graph.nodes import Node, Value, in_order
 from normonnx.norm import Norm
+from normonnx.reasons import Reason
 from normonnx.recognize.trace import Trace
 from normonnx.tensors import Operand, evaluate, tensors_in
 
@@ -26,7 +27,7 @@ class Match:
     #: The traces that found those nodes. Empty where they were read directly.
     traces: Sequence[Trace] = ()
     #: Why it must stay as it is.
-    obstacle: str | None = None
+    obstacle: Reason | None = None
     #: Weaknesses of the way that it is spelled.
     warnings: tuple[str, ...] = ()
     #: False if the stored statistics are merged into other constants.
@@ -37,6 +38,22 @@ class Match:
     @property
     def output(self) -> Value:
         return self.nodes[-1].output
+
+    @property
+    def sum(self) -> Value | None:
+        """The input plus the residual, where the graph has a name for that."""
+        if self.residual:
+            return self.residual.output
+        return (
+            next(iter(self.nodes[-1].outputs[1:]), None)
+            if "residual" in self.norm.parameters
+            else None
+        )
+
+    @property
+    def ends(self) -> list[Node]:
+        """The nodes whose outputs a rewrite makes anew. The others go once nothing reads them."""
+        return [self.residual, self.nodes[-1]] if self.residual else [self.nodes[-1]]
 
     @property
     def source(self) -> Value:
@@ -78,6 +95,10 @@ class NearMiss:
 
     nodes: Sequence[Node]
     reason: str
+
+
+def full_name(nodes: Sequence[Node]) -> str:
+    return " > ".join(filter(None, (nodes[-1].scope.path, label_of(nodes))))
 
 
 def label_of(nodes: Sequence[Node]) -> str:

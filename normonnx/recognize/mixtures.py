@@ -7,15 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from normonnx.choices import Kind
-from normonnx.norm import Norm, statistics_axes
+from normonnx.kinds import statistics_axes
+from normonnx.norm import Norm
 from normonnx.recognize import kinds
 from normonnx.recognize.algebra import (
     INPUT,
     UNIT,
     ZERO,
-    Given,
     Mean,
     NoMeaning,
+    Parameter,
     Polynomial,
     Root,
     X,
@@ -24,9 +25,10 @@ from normonnx.recognize.algebra import (
 )
 from normonnx.recognize.layout import Pieces, sizes, union
 from normonnx.recognize.parameters import materialize, per_channel
-from normonnx.recognize.terms import Terms, bessel_factor
+from normonnx.recognize.terms import Terms, bessel_factor, parameters_in, split_off_mean
 
 _NEGLIGIBLE_WEIGHT = 1e-6
+_NO_MIXTURE = "it adds its input to the result, or mixes statistics in a way that no norm does"
 
 
 def batch_instance(terms: Terms, norm: Norm, over: Pieces, is_centred: bool) -> tuple[Norm, bool]:
@@ -35,26 +37,25 @@ def batch_instance(terms: Terms, norm: Norm, over: Pieces, is_centred: bool) -> 
     norm = norm.biased(sizes(terms.layout))
     instance_scale = norm.parameters.get("scale", np.ones(()))
     if not is_centred or norm.correction or not isinstance(instance_scale, np.ndarray):
-        raise NoMeaning
+        raise NoMeaning(_NO_MIXTURE)
     # A slope that is no function of channel alone, such as 1, is a residual connection.
     if not terms.slope.atoms:
-        raise NoMeaning
+        raise NoMeaning(_NO_MIXTURE)
 
-    rests = {given: terms.bias + terms.slope * given for given in _givens(terms.bias)}
-    mean = next((g for g, rest in rests.items() if len(rest.terms) < len(terms.bias.terms)), None)
+    mean, bias = split_off_mean(terms.slope, terms.bias)
     roots = [atom.of for atom in terms.slope.atoms if isinstance(atom, Root)]
-    # A root that is computed from constants alone is a given that the slope is divided by.
-    divisors = {a for m in terms.slope.terms for a, p in m if isinstance(a, Given) and p == -1}
-    roots = roots or [Polynomial.of(given) ** 2 for given in divisors]
+    # A root that is computed from constants alone is a parameter that the slope is divided by.
+    divisors = {a for m in terms.slope.terms for a, p in m if isinstance(a, Parameter) and p == -1}
+    roots = roots or [Polynomial.of(stored) ** 2 for stored in divisors]
     radicand = roots[0] if len(roots) == 1 else Polynomial.of(1 + norm.epsilon)
     var = _vector(terms, radicand - norm.epsilon)
     batch_scale = _vector(terms, terms.slope) * np.sqrt(var + norm.epsilon)
     scale = batch_scale + instance_scale
     if not (np.abs(scale) >= 1e-2 * np.abs(batch_scale)).all():
-        raise NoMeaning
+        raise NoMeaning("its two halves cancel each other")
     parameters = {
         "scale": scale,
-        "bias": _vector(terms, rests[mean] if mean else terms.bias),
+        "bias": _vector(terms, bias),
         "mean": _vector(terms, Polynomial.of(mean or 0)),
         "var": var,
         "gate": _divide(batch_scale, scale),
@@ -65,20 +66,20 @@ def batch_instance(terms: Terms, norm: Norm, over: Pieces, is_centred: bool) -> 
 def switchable(terms: Terms) -> Norm:
     layout = terms.layout
     if len(layout) < 2 or terms.slope:
-        raise NoMeaning
+        raise NoMeaning(_NO_MIXTURE)
     instance, layer = union(*layout[2:]), union(*layout[1:])
     if not terms.centres or not terms.centres.keys() <= {instance, layer}:
         raise NoMeaning("it mixes statistics that no norm does, or its epsilon is not a constant")
     centres = dict(terms.centres)
     mean_weights = [centres.pop(instance, 0.0), centres.pop(layer, 0.0)]
-    var_weights, correction = _variance_weights(terms.spread, instance, layer)
+    var_weights, correction = _variance_weights(terms.variance, instance, layer)
 
     epsilon = terms.offset.terms.get(UNIT, 0.0)
     scale = _vector(terms, terms.scale)
     mean, mean_weight = _stored(terms, terms.shift * -1, terms.scale, 1 - sum(mean_weights))
     var, var_weight = _stored(terms, terms.offset - epsilon, Polynomial.of(1), 1 - sum(var_weights))
     if epsilon < 0 or min(var_weights) < 0 or (var * var_weight < 0).any():
-        raise NoMeaning
+        raise NoMeaning("a weight of its variances is negative")
     parameters = {
         "scale": scale,
         "bias": _vector(terms, terms.bias),
@@ -92,9 +93,9 @@ def switchable(terms: Terms) -> Norm:
 
 
 def _variance_weights(
-    spread: Polynomial, instance: Pieces, layer: Pieces
+    mixed: Polynomial, instance: Pieces, layer: Pieces
 ) -> tuple[list[float], int]:
-    parts = spread.by_input()
+    parts = mixed.by_input()
     # With one channel the two sets are the same, and the instance weight stands for both.
     layer_term = parts.get(product((Mean(X, 1, layer), 2)), ZERO) if layer != instance else ZERO
     layer_weight = (layer_term * -1).number()
@@ -104,7 +105,7 @@ def _variance_weights(
         instance_weight = parts.get(product((Mean(X, 2, instance), 1)), ZERO).multiple_of(factor)
         if instance_weight is None or layer_weight is None:
             continue
-        if spread.is_close(instance_var * instance_weight + layer_var * layer_weight):
+        if mixed.is_close(instance_var * instance_weight + layer_var * layer_weight):
             return [instance_weight, layer_weight], correction
     raise NoMeaning("what is under the square root is not a mix of variances")
 
@@ -113,24 +114,19 @@ def _stored(
     terms: Terms, term: Polynomial, scale: Polynomial, rest: float
 ) -> tuple[np.ndarray, float]:
     """Split `term` = scale · weight · statistic. `rest` is the weight that a softmax leaves."""
-    for given in _givens(term):
-        weight = term.multiple_of(scale * given)
+    for stored in parameters_in(term):
+        weight = term.multiple_of(scale * stored)
         if weight is not None and weight != 1:
-            return _vector(terms, Polynomial.of(given)), weight
+            return _vector(terms, Polynomial.of(stored)), weight
         if weight is not None:
-            term, scale = Polynomial.of(given), Polynomial.of(1)
+            term, scale = Polynomial.of(stored), Polynomial.of(1)
             break
     # Exporters multiply the weight into the statistic.
     weight = rest if rest > _NEGLIGIBLE_WEIGHT else float(bool(term))
     top, bottom = _vector(terms, term), _vector(terms, scale) * weight
     if ((bottom == 0) & (top != 0)).any():
-        raise NoMeaning
+        raise NoMeaning("its stored mean is not scaled like its input")
     return _divide(top, bottom), weight
-
-
-def _givens(polynomial: Polynomial) -> list[Given]:
-    givens = (atom for atom in polynomial.atoms if isinstance(atom, Given))
-    return sorted(givens, key=lambda given: given.value.name)
 
 
 def _vector(terms: Terms, coefficient: Polynomial) -> np.ndarray:

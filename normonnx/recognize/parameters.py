@@ -10,7 +10,7 @@ import numpy as np
 
 from normonnx.graph.constants import MOST_COMPUTED_ELEMENTS, Constants
 from normonnx.recognize import layout as layouts
-from normonnx.recognize.algebra import Given, NoMeaning, Polynomial, Root
+from normonnx.recognize.algebra import NoMeaning, Parameter, Polynomial, Root
 from normonnx.recognize.layout import Layout, Piece
 from normonnx.sizes import Dim, Shape, Size, are_named_alike, count, is_static, ratio
 from normonnx.tensors import Operand, calculate, expand, reshape, shape_of, transpose
@@ -23,7 +23,7 @@ def materialize(coefficient: Polynomial, layout: Layout, constants: Constants) -
     for monomial, factor in coefficient.terms.items():
         term: Operand = factor * ones
         for atom, power in sorted(monomial, key=lambda item: _order(item[0])):
-            if isinstance(atom, Given):
+            if isinstance(atom, Parameter):
                 operand = _placed(atom, layout, constants)
             elif isinstance(atom, Root):
                 operand = calculate("Sqrt", materialize(atom.of, layout, constants))
@@ -48,19 +48,21 @@ def spans(operand: Operand) -> set[int]:
 def reshaped(operand: Operand, shape: Shape) -> Operand:
     result = reshape(operand, shape)
     if result is None:
-        raise NoMeaning
+        raise NoMeaning("a parameter cannot be given its shape by a constant Reshape")
     return result
 
 
-def spread(operand: Operand, axes: Any, layout: Layout) -> Operand:
+def repeated_along(operand: Operand, axes: Any, layout: Layout) -> Operand:
     """The operand repeated along those of `axes` that it does not span."""
     own, full = shape_of(operand), layouts.sizes(layout)
     # A size that only has the name of the input's may be 1 at run time, which ops refuse.
     if any(isinstance(own[axis], Size) and own[axis] != full[axis] for axis in axes):
-        raise NoMeaning
+        raise NoMeaning("a size of a parameter may be 1 at run time")
     shape: Any = tuple(full[a] if a in axes and dim == 1 else dim for a, dim in enumerate(own))
     if shape != own and not (is_static(shape) and count(shape) <= MOST_COMPUTED_ELEMENTS):
-        raise NoMeaning
+        raise NoMeaning(
+            "a parameter varies along only some of its axes, and the others are large or open"
+        )
     return expand(operand, shape)
 
 
@@ -69,17 +71,17 @@ def require_same_sizes(operand: Operand, axes: Iterable[int], layout: Layout) ->
     for axis in axes:
         size = shape_of(operand)[axis]
         if size != 1 and not are_named_alike(size, layouts.size_of(layout[axis])):
-            raise NoMeaning
+            raise NoMeaning("a parameter may be larger than its input")
 
 
 def per_channel(operand: Operand, layout: Layout, channel_axis: int, per_sample: bool) -> Operand:
     """The operand as a scalar, as (C), or as (N, C)."""
     if not spans(operand) <= ({0, channel_axis} if per_sample else {channel_axis}):
-        raise NoMeaning
+        raise NoMeaning("a parameter varies along other axes than the channels")
     if not spans(operand):
         return reshaped(operand, ())
     require_same_sizes(operand, [0], layout)
-    operand = spread(operand, [channel_axis], layout)
+    operand = repeated_along(operand, [channel_axis], layout)
     shape = shape_of(operand)
     return reshaped(operand, (shape[0],) * (shape[0] != 1) + (shape[channel_axis],))
 
@@ -88,34 +90,34 @@ def _bounded(op: str, left: Operand, right: Operand) -> Operand:
     pairs = zip(shape_of(left), shape_of(right), strict=True)
     elements = count(a if b == 1 else b for a, b in pairs)
     if isinstance(elements, int) and elements > MOST_COMPUTED_ELEMENTS:
-        raise NoMeaning
+        raise NoMeaning("its parameters would be too large")
     return calculate(op, left, right)
 
 
 def _order(atom: Any) -> tuple[Any, ...]:
     """Constants first, so that they are multiplied out. The rest makes the order repeatable."""
-    if isinstance(atom, Given):
+    if isinstance(atom, Parameter):
         return not atom.value.is_constant, atom.value.name
     inner = sorted(map(_order, atom.of.atoms)) if isinstance(atom, Root) else []
     return any(each[0] for each in inner), str(inner)
 
 
-def _placed(given: Given, layout: Layout, constants: Constants) -> Operand:
-    constant = constants.get(given.value)
-    operand: Operand = given.value if constant is None else constant.astype(np.float64)
-    own = [piece for axis in given.axes for piece in axis]
+def _placed(parameter: Parameter, layout: Layout, constants: Constants) -> Operand:
+    constant = constants.get(parameter.value)
+    operand: Operand = parameter.value if constant is None else constant.astype(np.float64)
+    own = [piece for axis in parameter.axes for piece in axis]
     touched = [layouts.overlap(axis, own) for axis in layout]
-    if [axis for axis, is_on in zip(layout, touched, strict=True) if is_on] == list(given.axes):
-        sizes = iter(given.sizes)
+    if [axis for axis, is_on in zip(layout, touched, strict=True) if is_on] == list(parameter.axes):
+        sizes = iter(parameter.sizes)
         return reshaped(operand, tuple(next(sizes) if is_on else 1 for is_on in touched))
 
     # The parameter was applied in another view: cut both into common pieces, and rearrange.
     target = [p for axis, is_on in zip(layout, touched, strict=True) if is_on for p in axis]
     if not is_static([dim for piece in (*own, *target) for dim in (piece.size, piece.stride)]):
-        raise NoMeaning
+        raise NoMeaning("a parameter is applied in a view whose sizes are open")
     own, target = _cut(own, target), _cut(target, own)
     if not set(own) <= set(target) or layouts.size_of(target) > MOST_COMPUTED_ELEMENTS:  # type: ignore[operator]
-        raise NoMeaning
+        raise NoMeaning("a parameter cuts across the axes of its input")
     order = [own.index(piece) for piece in target if piece in own]
     operand = transpose(reshaped(operand, tuple(piece.size for piece in own)), order)
     operand = reshaped(operand, tuple(piece.size if piece in own else 1 for piece in target))

@@ -5,51 +5,41 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from normonnx.choices import Kind
 from normonnx.graph.nodes import Node, Value, in_order
-from normonnx.norm import OVER_AXES
+from normonnx.reasons import Cause, Reason
 from normonnx.recognize import layout as layouts
 from normonnx.recognize import rules
 from normonnx.recognize.algebra import INPUT, NoMeaning
 from normonnx.recognize.classify import classify, deviations
-from normonnx.recognize.match import Match, NearMiss
-from normonnx.recognize.trace import Trace, escaping
+from normonnx.recognize.match import Match
+from normonnx.recognize.trace import NO_RANK, Trace, escaping
 from normonnx.tensors import FLOAT16, FLOAT64, HALF_TYPES, Operand, reshape
 
 NO_EPSILON = "it has no epsilon, so constant input gives NaN"
 HALF_STATISTICS = "its statistics are taken in {}"
 UNCENTRED = "its variance is E[x²] - E[x]², which loses digits when the mean is large"
 
-_KINDS_OF_OPS = {
-    "BatchNormalization": (Kind.BATCH,),
-    "GroupNormalization": (Kind.GROUP,),
-    "InstanceNormalization": (Kind.INSTANCE, Kind.GROUP),
-    "LayerNormalization": (Kind.LAYER,),
-}
 
-
-def matches_in(trace: Trace, for_kernels: bool) -> Iterator[Match | NearMiss]:
+def matches_in(trace: Trace, for_kernels: bool) -> Iterator[Match]:
     """The longest norms that leave no intermediate result behind.
 
     Where one normalized tensor goes on to several scales, `for_kernels` makes each a norm.
     """
-    found: dict[Value, Match] = {}
-    misses: dict[Value, str] = {}
+    found = []
     for value, meaning in trace.meanings.items():
-        if deviations(meaning.polynomial):
-            try:
-                found[value] = _match(trace, value)
-            except NoMeaning as stop:
-                if stop.args:
-                    misses.setdefault(value, stop.args[0])
-    for group in _connected(list(found.values())):
+        if value is trace.root or value.producer is None:
+            continue
+        if not deviations(meaning.polynomial):
+            trace.misfits[value.producer] = "it does not divide by a deviation or a length"
+            continue
+        try:
+            found.append(_match(trace, value))
+        except NoMeaning as misfit:
+            trace.misfits[value.producer] = str(misfit)
+    for group in _connected(found):
         # Only a kernel gains by taking in the Transposes around a norm.
         upright = [match for match in group if not _is_transposed(match)]
         yield from _longest(group if for_kernels else upright or group, for_kernels)
-    if not found:
-        for value, reason in misses.items():
-            yield NearMiss(trace.ancestors(value), reason)
-            return
 
 
 def _match(trace: Trace, output: Value) -> Match:
@@ -57,32 +47,31 @@ def _match(trace: Trace, output: Value) -> Match:
     if layouts.size_of(layouts.flat(meaning.layout)) != layouts.size_of(
         layouts.flat(trace.meanings[trace.root].layout)
     ):
-        raise NoMeaning
+        raise NoMeaning("its result is smaller or larger than its input")
     # A cast to fewer bits and back is a rounding that someone may have wanted.
     if any(_is_narrower(node.output.dtype, output.dtype) for node in context):
-        raise NoMeaning
+        raise NoMeaning("it rounds to a narrower type on the way")
     x = _input(trace, output, context)
     nodes = [node for node in context if not trace.is_view(node.output)]
-    preferred = [kind for node in nodes for kind in _KINDS_OF_OPS.get(node.op, ())]
-    classified = classify(meaning, trace.graph.constants, preferred)
+    classified = classify(meaning, trace.graph.constants, [node.op for node in nodes])
     norm = classified.norm
     if not trace.knows_rank:
         rank = len(meaning.layout)
         widest = max(value.rank or 0 for node in nodes for value in filter(None, node.inputs))
-        if norm.kind not in OVER_AXES or norm.axes[0] == 0 or widest > rank - norm.axes[0]:
-            raise NoMeaning("the rank of its input is not known")
+        if norm.record.has_channels or norm.axes[0] == 0 or widest > rank - norm.axes[0]:
+            raise NoMeaning(NO_RANK)
         norm = replace(norm, axes=tuple(axis - rank for axis in norm.axes))
 
     statistics = [node for node in nodes if node.op in rules.REDUCTIONS]
-    warnings = [NO_EPSILON] if norm.epsilon == 0 and norm.kind is not Kind.WEIGHT else []
+    warnings = [NO_EPSILON] if norm.epsilon == 0 and norm.record.has_epsilon else []
     types = [node.inputs[0].dtype for node in statistics]
     types += [FLOAT16 for node in nodes if node.attributes.get("stash_type") == 10]
     warnings += [HALF_STATISTICS.format(half) for half in HALF_TYPES if half in types]
     reduced = (trace.meanings[node.inputs[0]].polynomial for node in statistics)
-    if norm.kind not in (Kind.RMS, Kind.WEIGHT) and INPUT**2 in reduced:
+    if norm.record.is_centred and INPUT**2 in reduced:
         warnings.append(UNCENTRED)
     is_wider = output.dtype != FLOAT64 and any(node.output.dtype == FLOAT64 for node in nodes)
-    obstacle = "its statistics are taken in float64" if is_wider else None
+    obstacle = Reason(Cause.PRECISION, "its statistics are taken in float64") if is_wider else None
     return Match(norm, x, nodes, [trace], obstacle, tuple(warnings), classified.has_true_statistics)
 
 
@@ -101,7 +90,7 @@ def _input(trace: Trace, output: Value, context: Sequence[Node]) -> Operand:
             is_plain = is_same_order and view.shape == layouts.sizes(view_layout)
             if is_plain and (reshaped := reshape(view, layouts.sizes(layout))):
                 return reshaped
-    raise NoMeaning
+    raise NoMeaning("its result has another layout or type than its input")
 
 
 def _is_transposed(match: Match) -> bool:
@@ -122,24 +111,32 @@ def _connected(matches: list[Match]) -> list[list[Match]]:
     return [members for _, members in groups]
 
 
-def _longest(matches: list[Match], split_branches: bool) -> list[Match]:
+def _longest(matches: list[Match], may_fork: bool) -> list[Match]:
+    """Drop the matches that reach past a tensor which must stay, until the longest are whole."""
     shortest = min(matches, key=lambda match: len(match.nodes))
     while matches:
         inner = {node for match in matches for node in match.nodes[:-1]}
-        ends = [match for match in matches if match.nodes[-1] not in inner]
-        nodes = {node for match in ends for node in match.nodes}
-        cuts = escaping(nodes, [match.output for match in ends])
-        if not cuts and len(ends) > 1 and not split_branches:
-            forks = [m for m in matches if all(m.nodes[-1] in end.nodes for end in ends)]
-            cuts = [in_order(fork.nodes[-1] for fork in forks)[-1].output] if forks else []
-        if not cuts:
-            return ends
-        cut = cuts[-1].producer
-        matches = [match for match in matches if cut not in match.nodes[:-1]]
-        if cuts[-1] is not cut.output:  # type: ignore[union-attr]
-            matches = [match for match in matches if cut is not match.nodes[-1]]
+        longest = [match for match in matches if match.nodes[-1] not in inner]
+        staying = _last_needed_value(longest)
+        if staying is None and len(longest) > 1 and not may_fork:
+            staying = _last_common_result(matches, longest)
+        if staying is None:
+            return longest
+        matches = [m for m in matches if m.output is staying or staying.producer not in m.nodes]
     name = next(iter(escaping(shortest.nodes, [shortest.output])), shortest.output).name
-    return [replace(shortest, obstacle=f"something else reads its intermediate result {name!r}")]
+    obstacle = Reason(Cause.SHARED, f"something else reads its intermediate result {name!r}")
+    return [replace(shortest, obstacle=obstacle)]
+
+
+def _last_needed_value(matches: list[Match]) -> Value | None:
+    nodes = {node for match in matches for node in match.nodes}
+    needed = escaping(nodes, [match.output for match in matches])
+    return needed[-1] if needed else None
+
+
+def _last_common_result(matches: list[Match], longest: list[Match]) -> Value | None:
+    ends = [m.nodes[-1] for m in matches if all(m.nodes[-1] in each.nodes for each in longest)]
+    return in_order(ends)[-1].output if ends else None
 
 
 def _is_narrower(dtype: object, than: object) -> bool:

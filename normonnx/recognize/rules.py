@@ -12,7 +12,7 @@ from normonnx.graph.nodes import Node
 from normonnx.recognize import layout as layouts
 from normonnx.recognize.algebra import Mean, NoMeaning, Polynomial, is_variance
 from normonnx.recognize.layout import Layout, Piece, Pieces
-from normonnx.recognize.trace import Meaning, Rule, Trace
+from normonnx.recognize.trace import NO_RANK, OPERATIONS, Meaning, Rule, Trace
 from normonnx.sizes import Dim, count, is_whole, ratio, resolve_reshape
 
 Operation = Callable[[Polynomial, Polynomial], Polynomial]
@@ -34,6 +34,12 @@ def is_training(node: Node) -> bool:
     return any(node.outputs[1:])
 
 
+def takes_statistics(node: Node) -> bool:
+    if node.op == "BatchNormalization":
+        return is_training(node)
+    return node.op in REDUCTIONS or node.op in NORM_OPS
+
+
 def bounds(trace: Trace, node: Node) -> tuple[Meaning, float, float]:
     """The input and the limits of a Relu, Clip or Max."""
     if node.op == "Relu":
@@ -43,7 +49,7 @@ def bounds(trace: Trace, node: Node) -> tuple[Meaning, float, float]:
         others = [value for value in node.inputs if value not in trace.meanings]
         low = trace.graph.constants.scalar(others[0]) if len(others) == len(traced) == 1 else None
         if low is None or len(others[0].shape) > len(trace.meanings[traced[0]].layout):
-            raise NoMeaning
+            raise NoMeaning("its lower limit is not one constant")
         return trace.meanings[traced[0]], low, math.inf
     limits = [
         trace.graph.constants.scalar(value) if value else node.attributes.get(name, default)
@@ -53,7 +59,7 @@ def bounds(trace: Trace, node: Node) -> tuple[Meaning, float, float]:
         )
     ]
     if limits[0] is None or limits[1] is None:
-        raise NoMeaning
+        raise NoMeaning("its limits are not constant")
     return trace.first(node), limits[0], limits[1] if limits[1] < 3e38 else math.inf
 
 
@@ -71,7 +77,7 @@ def _binary(operation: Operation) -> Rule:
         is_raw = traced.polynomial.atoms == trace.meanings[trace.root].polynomial.atoms
         # A residual stream would be followed for as long as it goes on.
         if others and is_raw and operation in (operator.add, operator.sub):
-            raise NoMeaning
+            raise NoMeaning("another tensor is added to its input")
         result, *rest = (trace.operand(value, traced.layout) for value in node.inputs)
         for other in rest:
             result = _combine(operation, result, other)
@@ -92,7 +98,7 @@ def _pow(trace: Trace, node: Node) -> Meaning:
     base = trace.first(node)
     exponent = trace.operand(node.inputs[1], base.layout)
     if (number := exponent.polynomial.number()) is None:
-        raise NoMeaning
+        raise NoMeaning("its exponent is not one constant")
     return _combine(lambda value, _: value**number, base, exponent)
 
 
@@ -102,7 +108,7 @@ def _clamp(trace: Trace, node: Node) -> Meaning:
         return meaning
     if low > 0 and any(isinstance(atom, Mean) for atom in meaning.polynomial.atoms):
         raise NoMeaning("its epsilon is a lower limit, and is not added")
-    raise NoMeaning
+    raise NoMeaning("it clips something other than a variance")
 
 
 def _pieces(meaning: Meaning, axes: Sequence[int]) -> Pieces:
@@ -122,7 +128,7 @@ def _reduction(function: Callable[[Polynomial, Pieces], Polynomial]) -> Rule:
             named = listed(node.attributes, "axes", given) or everything
         axes, keeps = trace.axes(named, meaning), node.attributes.get("keepdims", 1)
         if not axes or not (keeps or trace.knows_rank):
-            raise NoMeaning
+            raise NoMeaning("it reduces no axis" if not axes else NO_RANK)
         layout = tuple(
             () if axis in axes else pieces
             for axis, pieces in enumerate(meaning.layout)
@@ -140,10 +146,10 @@ def _sum(value: Polynomial, over: Pieces) -> Polynomial:
 def _view(trace: Trace, node: Node) -> Meaning:
     meaning = trace.first(node)
     if not trace.knows_rank:
-        raise NoMeaning("the rank of its input is not known")
+        raise NoMeaning(NO_RANK)
     layout = _rearranged(trace, node, meaning.layout)
     if layout is None:
-        raise NoMeaning
+        raise NoMeaning("a Reshape in it cuts across axes, or its sizes are not known")
     return Meaning(meaning.polynomial, layout)
 
 
@@ -210,7 +216,7 @@ def _affine(trace: Trace, node: Node, meaning: Meaning, beside: Layout, trailing
         if value and (constant is None or (constant != neutral).any()):
             parameter = trace.operand(value, beside, trailing)
             if layouts.broadcast(beside, parameter.layout) != beside:
-                raise NoMeaning
+                raise NoMeaning("its scale or bias is larger than its input")
             meaning = Meaning(operation(meaning.polynomial, parameter.polynomial), meaning.layout)
     return meaning
 
@@ -232,7 +238,7 @@ def _with_channels(trace: Trace, node: Node) -> tuple[Meaning, int]:
     if node.uses_extra_outputs():
         raise NoMeaning("it is in training mode, and its running statistics are read")
     if any(value.rank != 1 for value in node.inputs[1:3]):
-        raise NoMeaning
+        raise NoMeaning("its scale or bias is not a vector")
     return meaning, len(meaning.layout) - 2
 
 
@@ -277,13 +283,9 @@ def _refuse(reason: str) -> Rule:
 
 
 ARITHMETIC: dict[str, Rule] = {
-    "Add": _binary(operator.add),
-    "Sum": _binary(operator.add),
-    "Sub": _binary(operator.sub),
-    "Mul": _binary(operator.mul),
-    "Div": _binary(lambda top, bottom: top * bottom**-1),
+    **{op: _binary(OPERATIONS[op]) for op in ("Add", "Sum", "Sub", "Mul", "Div")},
     "Pow": _pow,
-    "Neg": elementwise(lambda value: value * -1),
+    "Neg": elementwise(OPERATIONS["Neg"]),
     "Identity": elementwise(lambda value: value),
 }
 
@@ -315,7 +317,7 @@ NORM_RULES: dict[str, Rule] = {
     **NORM_OPS,
     **dict.fromkeys(("Relu", "Clip", "Max"), _clamp),
     "Expand": _view,
-    "Sqrt": elementwise(lambda value: value**0.5),
-    "Reciprocal": elementwise(lambda value: value**-1),
+    "Sqrt": elementwise(OPERATIONS["Sqrt"]),
+    "Reciprocal": elementwise(OPERATIONS["Reciprocal"]),
     "Abs": elementwise(lambda value: value if is_variance(value) else (value**2) ** 0.5),
 }

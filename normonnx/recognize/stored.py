@@ -1,67 +1,85 @@
-"""Finding the norms that use stored statistics alone: inference BatchNorm and mean-only."""
+"""The norms that use stored statistics alone: inference BatchNorm and mean-only."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
 from normonnx.choices import Kind
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node
-from normonnx.norm import Norm, statistics_axes
-from normonnx.recognize.affine import Affine, extensions, read_step, read_stored
-from normonnx.recognize.match import Match
+from normonnx.kinds import statistics_axes
+from normonnx.norm import Norm
+from normonnx.recognize import rules
+from normonnx.recognize.affine import ARITHMETIC, Affine, extensions, read_step, read_stored
+from normonnx.recognize.algebra import UNIT, ZERO, NoMeaning, Polynomial, Root, X, product
+from normonnx.recognize.match import Match, NearMiss
+from normonnx.recognize.parameters import materialize
+from normonnx.recognize.terms import split_off_mean
+from normonnx.recognize.trace import Trace
+
+#: Subtract, divide, scale and shift.
+_LONGEST_SPELLING = 4
 
 
-def stored_norms(graph: Graph, excluded: Container[Node] = ()) -> list[Match]:
-    """BatchNormalization nodes, and the arithmetic that spells one. `excluded` holds the nodes of
-    the norms that `find_norms` returned, of which such arithmetic may be a part."""
-    matches, taken = [], set[Node]()
+def stored_norms(graph: Graph, taken: Container[Node]) -> Iterator[Match | NearMiss]:
+    """The caller adds the nodes of each to `taken`, before it asks for the next."""
     for node in graph.nodes():
-        match = None
-        if node in excluded or node in taken:
+        if node in taken:
             continue
         if node.op == "BatchNormalization":
-            match = read_stored(graph, node)
-        elif node.op == "Sub" and (step := read_step(graph, node)):
-            chains = extensions(graph, step, excluded)
-            spelled = [as_norm(graph, chain) for chain, _ in zip(chains, range(4), strict=False)]
-            match = next(filter(None, reversed(spelled)), None)
-        if match:
-            matches.append(match)
-            taken.update(match.nodes)
-    return matches
+            misfit = NearMiss([node], "the shapes or types of its inputs do not fit the op")
+            yield read_stored(graph, node) or misfit
+        elif _may_begin_a_norm(node) and (step := read_step(graph, node)) and step.axis:
+            chains = list(islice(extensions(graph, step, taken), _LONGEST_SPELLING))
+            for chain in reversed(chains[1:]):
+                with suppress(NoMeaning):
+                    yield _spelled(graph, chain)
+                    break
 
 
-def as_norm(graph: Graph, chain: Affine) -> Match | None:
-    """The norm that the chain spells: a mean is subtracted per channel, and more follows."""
-    first, *rest = chain.nodes
-    if not rest:
-        return read_stored(graph, first, None if chain.axis is None else 1 - chain.axis)
-    rank = chain.x.rank
-    if not rank or chain.axis != 1 - rank or first.op != "Sub" or first.inputs[0] is not chain.x:
-        return None
-    centring = read_step(graph, first)
-    if chain.has_norm_op or not centring or centring.axis is None:
-        return None
-    mean, axes = -centring.shift, statistics_axes(Kind.BATCH, rank)
+def _may_begin_a_norm(node: Node) -> bool:
+    """Statistics show where a mean is subtracted, or where a constant is computed from others."""
+    if node.op not in ARITHMETIC:
+        return False
+    sources = [value.producer for value in node.inputs if value.is_constant]
+    return node.op == "Sub" or any(each and each.op != "Constant" for each in sources)
+
+
+def _spelled(graph: Graph, chain: Affine) -> Match:
+    """The chain as slope · (x - mean) + bias, where the slope may hold 1 / sqrt(var + ε)."""
+    rank, trace = chain.x.rank or 0, Trace(graph, chain.x, opens_constants=True)
+    if chain.has_norm_op or chain.axis not in (1 - rank, -1) or rank < 2:
+        raise NoMeaning("it has no channel axis")
+    if not all(trace.apply(rules.ARITHMETIC[node.op], node) for node in chain.nodes):
+        raise NoMeaning("its constants do not fit its input")
+    meaning, first = trace.meanings[chain.output], trace.meanings[chain.nodes[0].output]
+    parts = meaning.polynomial.by_input()
+    slope = parts.get(product((X, 1)), ZERO)
+    stored_mean, _ = split_off_mean(slope, parts.get(UNIT, ZERO), first.polynomial.atoms)
+    roots = [atom for term in slope.terms for atom, p in term if isinstance(atom, Root) and p == -1]
+    channels_last = chain.axis != 1 - rank
+    is_centred_first = chain.nodes[0].op == "Sub" and stored_mean in first.polynomial.atoms
+    if stored_mean is None or (len(roots) != 1 and (channels_last or not is_centred_first)):
+        raise NoMeaning("no stored mean is subtracted")
+
+    def vector(polynomial: Polynomial) -> np.ndarray:
+        values = materialize(polynomial, meaning.layout, graph.constants)
+        return np.broadcast_to(np.ravel(values), chain.size)  # type: ignore[arg-type]
+
+    mean, axes = (
+        vector(Polynomial.of(stored_mean)),
+        statistics_axes(Kind.BATCH, rank, channels_last),
+    )
     parameters = {"bias": chain.shift + chain.scale * mean, "mean": mean}
-    if all(node.op in ("Add", "Sub") for node in rest) and (chain.scale == 1).all():
+    if slope.number() == 1 and all(node.op in ("Add", "Sub") for node in chain.nodes):
         return Match(Norm(Kind.MEAN_ONLY, axes, parameters, 0.0), chain.x, chain.nodes)
-    var, epsilon = _variance(graph, rest[0]) or (np.ones(()), 0.0)
-    var = np.broadcast_to(var, mean.shape)
+    radicand = roots[0].of if len(roots) == 1 else Polynomial.of(1)
+    epsilon = max(radicand.terms.get(UNIT, 0.0), 0.0) if radicand.atoms else 0.0
+    var = vector(radicand - epsilon)
     parameters |= {"scale": chain.scale * np.sqrt(var + epsilon), "var": var}
-    norm = Norm(Kind.BATCH, axes, parameters, epsilon)
-    return Match(norm, chain.x, chain.nodes, has_true_statistics=epsilon > 0)
-
-
-def _variance(graph: Graph, node: Node) -> tuple[np.ndarray, float] | None:
-    """The operands of a division by sqrt(var + ε)."""
-    root = node.inputs[1].producer if node.op == "Div" else None
-    add = root.inputs[0].producer if root and root.op == "Sqrt" else None
-    for var, epsilon in (add.inputs, add.inputs[::-1]) if add and add.op == "Add" else ():
-        number, array = graph.constants.scalar(epsilon), graph.constants.get(var)
-        if number is not None and array is not None:
-            return array.astype(np.float64).reshape(-1), number
-    return None
+    norm = Norm(Kind.BATCH, axes, parameters, epsilon, channels_last=channels_last)
+    return Match(norm, chain.x, chain.nodes, has_true_statistics=bool(radicand.atoms))

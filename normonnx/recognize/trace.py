@@ -4,20 +4,36 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
+from normonnx.graph.arithmetic import RESHAPES
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Scope, Value, in_order
 from normonnx.recognize import layout as layouts
-from normonnx.recognize.algebra import INPUT, Given, NoMeaning, Polynomial
+from normonnx.recognize.algebra import INPUT, TOO_INVOLVED, NoMeaning, Parameter, Polynomial
 from normonnx.recognize.layout import Axis, Layout
-from normonnx.sizes import Dim, Size, Symbol, are_named_alike, count, symbol
+from normonnx.sizes import Dim, Shape, Size, Symbol, are_named_alike, count, symbol
 from normonnx.tensors import is_float
 
 #: The longest path through a norm, in nodes. It keeps the work per norm bounded.
 LONGEST_PATH = 48
+NO_RANK = "the rank of its input is not known"
 _ASSUMED_RANK = 5
+_DEEPEST_CONSTANT = 12
+
+OPERATIONS: dict[str, Callable[..., Polynomial]] = {
+    "Add": operator.add,
+    "Sum": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": lambda top, bottom: top * bottom**-1,
+    "Neg": lambda value: value * -1,
+    "Sqrt": lambda value: value**0.5,
+    "Reciprocal": lambda value: value**-1,
+}
 
 
 class Meaning(NamedTuple):
@@ -29,8 +45,9 @@ Rule = Callable[["Trace", Node], Meaning]
 
 
 class Trace:
-    def __init__(self, graph: Graph, root: Value) -> None:
-        self.graph, self.root = graph, root
+    def __init__(self, graph: Graph, root: Value, opens_constants: bool = False) -> None:
+        """With `opens_constants`, a computed constant means its formula, and not its numbers."""
+        self.graph, self.root, self._opens_constants = graph, root, opens_constants
         #: With no rank known, the trace assumes one, and allows only axes counted from the end.
         self.knows_rank = root.shape is not None
         assumed = tuple(symbol(Symbol("?", -axis)) for axis in range(_ASSUMED_RANK))
@@ -38,8 +55,9 @@ class Trace:
         self.meanings = {root: Meaning(INPUT, layouts.plain(self.shape))}
         #: Sizes of the root that are not fixed, but that a parameter of fixed size gives away.
         self.implied: dict[Size, int] = {}
-        #: Why the trace ended at a node, where that may interest the user.
+        #: Why a node's result has no meaning, and why one that has is no norm.
         self.stops: dict[Node, str] = {}
+        self.misfits: dict[Node, str] = {}
 
     def follow(
         self,
@@ -69,23 +87,22 @@ class Trace:
         try:
             self.meanings[node.output] = rule(self, node)
         except (NoMeaning, OverflowError, ZeroDivisionError) as stop:
-            if isinstance(stop, NoMeaning) and stop.args:
-                self.stops[node] = stop.args[0]
+            self.stops[node] = str(stop) if isinstance(stop, NoMeaning) else TOO_INVOLVED
             return False
         return True
 
     def first(self, node: Node) -> Meaning:
         """The meaning of the node's data input."""
         if node.inputs[0] not in self.meanings:
-            raise NoMeaning
+            raise NoMeaning("what it normalizes is not what it measures")
         return self.meanings[node.inputs[0]]
 
     def axes(self, listed: Iterable[int], meaning: Meaning) -> list[int]:
         rank = len(meaning.layout)
         if not self.knows_rank and any(axis >= 0 for axis in listed):
-            raise NoMeaning("the rank of its input is not known")
+            raise NoMeaning(NO_RANK)
         if any(not -rank <= axis < rank for axis in listed):
-            raise NoMeaning
+            raise NoMeaning("an axis of it is out of range")
         return sorted({axis % rank for axis in listed})
 
     def operand(self, value: Value, beside: Layout, trailing: int = 0) -> Meaning:
@@ -95,25 +112,42 @@ class Trace:
             polynomial, layout = self.meanings[value]
             return Meaning(polynomial, layout + ones)
         if value.shape is None:
-            raise NoMeaning
+            raise NoMeaning("the rank of a parameter is not known")
         if count(value.shape) == 1 and (sizes := self.graph.constants.sizes(value)) is not None:
             number = sizes.item()
             if number is None or not (isinstance(number, Size) or math.isfinite(number)):
-                raise NoMeaning
+                raise NoMeaning("a constant of it is not a finite number")
             return Meaning(Polynomial.of(number), ((),) * len(value.shape) + ones)
         layout = self.align((*value.shape, *(1,) * trailing), beside)
         fill = None if value.is_constant else self.graph.constants.fill(value)
         if fill is not None and math.isfinite(fill):
             return Meaning(Polynomial.of(fill), layout)
-        given = Given(value, tuple(filter(None, layout)), tuple(d for d in value.shape if d != 1))
-        return Meaning(Polynomial.of(given), layout)
+        parameter = Parameter(value, tuple(filter(None, layout)), _long_sizes(value))
+        is_opened = self._opens_constants and value.is_constant
+        return Meaning(self._formula(parameter) if is_opened else Polynomial.of(parameter), layout)
+
+    def _formula(self, vector: Parameter, depth: int = 0) -> Polynomial:
+        """A constant along one axis, in terms of the stored tensors that it is computed from."""
+        value, node = vector.value, vector.value.producer
+        number = self.graph.constants.scalar(value) if count(value.shape) == 1 else None
+        if number is not None:
+            return Polynomial.of(number)
+        if node is None or depth == _DEEPEST_CONSTANT:
+            return Polynomial.of(vector)
+        operands = node.inputs if node.op in OPERATIONS else node.inputs[:1]
+        if len(operands) > 2 or any(_long_sizes(v) not in ((), vector.sizes) for v in operands):
+            return Polynomial.of(vector)
+        inner = (self._formula(replace(vector, value=each), depth + 1) for each in operands)
+        if node.op in (*RESHAPES, "Transpose", "Cast", "CastLike"):
+            return next(inner)
+        if node.op == "Pow" and (exponent := self.graph.constants.scalar(node.inputs[1])):
+            return next(inner) ** exponent
+        is_known = node.op in OPERATIONS and node.op != "Sum"
+        return OPERATIONS[node.op](*inner) if is_known else Polynomial.of(vector)
 
     def align(self, shape: tuple[Dim, ...], beside: Layout) -> Layout:
         """The pieces that a tensor of this shape meets when it is broadcast against `beside`."""
-        # Beside a statistic, some axes are missing. Any view that the statistic fits has them.
-        seen = (meaning.layout for meaning in reversed(self.meanings.values()))
-        wider = (layouts.broadcast(beside, other) for other in seen if len(other) == len(beside))
-        for frame in (each for source in ([beside], wider) for each in source if each is not None):
+        for frame in self._frames(beside):
             padded: Layout = ((),) * (len(shape) - len(frame)) + frame
             pairs = list(zip(shape, padded[len(padded) - len(shape) :], strict=True))
             if all(_fits(size, axis) for size, axis in pairs):
@@ -122,7 +156,14 @@ class Trace:
                     if isinstance(whole, Size) and isinstance(size, int) and size != 1:
                         self.implied[whole] = size
                 return tuple(() if size == 1 else axis for size, axis in pairs)
-        raise NoMeaning
+        raise NoMeaning("a parameter does not fit the axes of its input")
+
+    def _frames(self, beside: Layout) -> Iterator[Layout]:
+        """Beside a statistic, some axes are missing. Any view that the statistic fits has them."""
+        yield beside
+        for _, seen in reversed(self.meanings.values()):
+            if len(seen) == len(beside) and (wider := layouts.broadcast(beside, seen)) is not None:
+                yield wider
 
     def ancestors(self, value: Value) -> list[Node]:
         """The nodes from the root to `value`."""
@@ -151,6 +192,10 @@ def escaping(nodes: Iterable[Node], results: Container[Value]) -> list[Value]:
         if value not in results
         if value.is_output or not inside.issuperset(value.data_readers())
     ]
+
+
+def _long_sizes(value: Value) -> Shape:
+    return tuple(size for size in value.shape or () if size != 1)
 
 
 def _fits(size: Dim, axis: Axis) -> bool:

@@ -19,7 +19,8 @@ from normonnx.execute.runners import open_baseline, open_unoptimized
 from normonnx.execute.taps import Subject
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Value
-from normonnx.recognize.match import Match
+from normonnx.recognize.find import find
+from normonnx.recognize.match import Match, full_name
 from normonnx.validation import lineage
 from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
 from normonnx.validation.norm_pairs import (
@@ -28,7 +29,6 @@ from normonnx.validation.norm_pairs import (
     is_foldable,
     pair_norms,
 )
-from normonnx.validation.oracles import all_norms, full_name
 from normonnx.validation.outputs import BaselineOutputs, OutputComparison
 from normonnx.validation.pairing import named
 from normonnx.validation.pieces import PIECE
@@ -120,7 +120,7 @@ class _Comparison:
 
     def norms(self) -> list[Check]:
         """One check for each of the original's norms, but for those that were folded."""
-        old, new = (all_norms(each.graph)[0] for each in (self._original, self._changed))
+        old, new = (find(each.graph).matches for each in (self._original, self._changed))
         pairs, checks = pair_norms(self._outputs.pairing, old, new), []
         for match in old:
             check = Check(full_name(match.nodes), f"{match.norm.kind} norm", Status.PASSED)
@@ -184,7 +184,7 @@ class _Comparison:
         sizes: dict[Value, float] = {}
         for subject in (self._original, self._changed):
             graph = subject.graph
-            sources = [m.source for m in all_norms(graph)[0] if m.nodes[-1].scope is graph.main]
+            sources = [m.source for m in find(graph).matches if m.nodes[-1].scope is graph.main]
             sources = [value for value in sources if value.producer or value.name in feeds]
             computed = (value.name for value in sources if value.producer)
             results = {**open_baseline(subject.exposing(computed))(feeds), **feeds}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,9 +16,8 @@ from normonnx.execute.taps import Arrays
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Scope, Value, in_order
 from normonnx.recognize import rules
-from normonnx.recognize.find import find_norms
-from normonnx.recognize.match import Match, NearMiss, label_of
-from normonnx.recognize.stored import stored_norms
+from normonnx.recognize.find import find
+from normonnx.recognize.match import Match, NearMiss, full_name
 from normonnx.recognize.trace import LONGEST_PATH, escaping
 from normonnx.validation.conditioning import Conditioning
 
@@ -127,18 +126,9 @@ class NodesOracle(Oracle):
         return replace(check, cause=cause) if check.failed else check
 
 
-def full_name(nodes: Sequence[Node]) -> str:
-    return " > ".join(filter(None, (nodes[-1].scope.path, label_of(nodes))))
-
-
-def all_norms(graph: Graph) -> tuple[list[Match], list[NearMiss]]:
-    found = find_norms(graph)
-    return [*found.matches, *stored_norms(graph, found.taken)], found.near_misses
-
-
 def find_oracles(graph: Graph) -> list[Oracle]:
     """In the order of the graph."""
-    matches, near_misses = all_norms(graph)
+    matches, near_misses = find(graph)
     oracles: list[Oracle] = [_reference_oracle(graph, match) for match in matches]
     taken = {node for oracle in oracles for node in oracle.nodes}
     for miss in near_misses:

@@ -22,35 +22,35 @@ from normonnx.passes.opset.changes import respell
 from normonnx.passes.opset.checks import Checker, require_loadable, require_runtime_knows
 from normonnx.passes.opset.move import Move, Unmovable, differs
 from normonnx.passes.opset.norms import spell_out_norms
-from normonnx.passes.report import Report
+from normonnx.passes.plan import Plan
 from normonnx.passes.rewriter import LOWEST_OPSET
 
 #: Before this IR version, every initializer must also be an input.
 _PLAIN_INITIALIZERS = 4
 
 
-def convert_opset(model: Model, opset: int, report: Report, check: bool) -> None:
+def convert_opset(model: Model, opset: int, check: bool) -> Plan:
     """Edits the model in place. Without `check`, ONNX Runtime is not asked."""
     require_opset(opset, LOWEST_OPSET)
     old = opsets_of(model.proto).get("", 0)
     if old in (0, opset):
-        return
+        return ()
     if old > onnx.defs.onnx_opset_version():
         raise ModelError(f"the installed onnx does not know the model's opset {old}: upgrade it")
     if check:
         require_runtime_knows(opset)
     original = model.copy()
     try:
-        _convert(model, opset, report, check)
+        return _convert(model, opset, check)
     except Unmovable as error:
-        advice = _nearest_that_works(original, old, opset, Report(report.target), check)
+        advice = _nearest_that_works(original, old, opset, check)
         raise ModelError(f"{error}. {advice}") from None
 
 
-def _convert(model: Model, opset: int, report: Report, check: bool) -> None:
+def _convert(model: Model, opset: int, check: bool) -> Plan:
     original, graph = model.copy(), Graph(model)
     checker = Checker(graph, check)
-    spell_out_norms(graph, opset, report, check)
+    norms = spell_out_norms(graph, opset, check)
     _respell_nodes(graph, opset, checker)
     proto = graph.finish(close_calls=False).proto
     # Calls were opened up, and the custom ops get new bodies.
@@ -58,6 +58,7 @@ def _convert(model: Model, opset: int, report: Report, check: bool) -> None:
     _declare(proto, graph, opset)
     if check:
         require_loadable(model, original)
+    return norms
 
 
 def _respell_nodes(graph: Graph, opset: int, checker: Checker) -> None:
@@ -89,13 +90,13 @@ def _declare(proto: onnx.ModelProto, graph: Graph, opset: int) -> None:
         proto.ir_version = min(proto.ir_version, max(needed, _PLAIN_INITIALIZERS))
 
 
-def _nearest_that_works(model: Model, old: int, refused: int, report: Report, check: bool) -> str:
+def _nearest_that_works(model: Model, old: int, refused: int, check: bool) -> str:
     step, word = (1, "lowest") if refused < old else (-1, "highest")
     for opset in range(refused + step, max(old, LOWEST_OPSET - 1), step):
         with suppress(ModelError):
             if check:
                 require_runtime_knows(opset)
-            _convert(model.copy(), opset, report, check)
+            _convert(model.copy(), opset, check)
             return f"The {word} opset that works is {opset}"
     if old < LOWEST_OPSET:
         return f"No opset from {LOWEST_OPSET} to {refused} works"

@@ -18,7 +18,8 @@ from normonnx.graph.nodes import Value
 from normonnx.graph.shapes import schema_of
 from normonnx.graph.weights import is_detached
 from normonnx.passes.opset.move import Move, Unmovable
-from normonnx.passes.probe import Probe, Prober
+from normonnx.passes.probe import Prober
+from normonnx.passes.probe_sizes import Probe
 from normonnx.passes.rewriter import LOWEST_OPSET
 
 

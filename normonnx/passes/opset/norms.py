@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from functools import partial
 
+from normonnx.choices import Target
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.standard import emit_standard
 from normonnx.graph.graph import Graph
 from normonnx.graph.shapes import schema_of
-from normonnx.passes import fuse
+from normonnx.passes.forms import replacement
 from normonnx.passes.opset.move import Unmovable, differs
-from normonnx.passes.report import Action, Entry, Report
+from normonnx.passes.plan import Action, Decision, Plan, Settings
 from normonnx.passes.rewriter import Rewriter
-from normonnx.recognize.find import find_norms
+from normonnx.reasons import Refusal
+from normonnx.recognize.find import find
 from normonnx.recognize.rules import NORM_OPS
 
 
-def spell_out_norms(graph: Graph, opset: int, report: Report, check: bool) -> None:
+def spell_out_norms(graph: Graph, opset: int, check: bool) -> Plan:
     """ONNX's function bodies will not do for these: their variance is E[x²] - E[x]²."""
-    rewriter = Rewriter(graph, report, check)
-    for match in find_norms(graph).matches:
+    rewriter, decisions = Rewriter(graph, (), Settings(Target.STANDARD, check=check)), []
+    for match in find(graph).matches:
         changed = {n.op for n in match.nodes if n.op in NORM_OPS and differs(n, graph.opset, opset)}
         if "GroupNormalization" in changed:
             emit = partial(emit_standard, group_op=False)
@@ -27,7 +29,11 @@ def spell_out_norms(graph: Graph, opset: int, report: Report, check: bool) -> No
             emit = partial(emit_primitives)
         else:
             continue
-        why = match.obstacle or fuse.rewrite(rewriter, match, fuse.emitted(rewriter, match, emit))
-        if why:
-            raise Unmovable(f"cannot move {match.label!r} to opset {opset}: {why}")
-        rewriter.record(Entry.of_match(match, Action.LOWERED, f"for opset {opset}"))
+        try:
+            if match.obstacle:
+                raise Refusal(*match.obstacle)
+            rewriter.replace_norm(match, replacement(graph, match, emit))
+        except Refusal as why:
+            raise Unmovable(f"cannot move {match.label!r} to opset {opset}: {why}") from None
+        decisions.append(Decision.about(match, Action.LOWERED, f"for opset {opset}"))
+    return tuple(decisions)

@@ -1,0 +1,47 @@
+"""Carrying out a plan: the passes, in order. Each rewrite is checked before it is made."""
+
+from __future__ import annotations
+
+from normonnx.choices import Pass
+from normonnx.graph.graph import Graph
+from normonnx.passes import activations, fold, unfolded, weights
+from normonnx.passes.linear import repeated_layers
+from normonnx.passes.plan import Action, Decision, Plan, Settings
+from normonnx.passes.rewriter import Rewriter
+from normonnx.progress import track
+from normonnx.reasons import Refusal
+
+
+def apply(graph: Graph, plan: Plan, settings: Settings) -> Plan:
+    """Returns the plan as it was carried out, with what was folded and what a check refused."""
+    rewriter = Rewriter(graph, plan, settings)
+    stored = [each for each in plan if each.match and not each.match.norm.takes_statistics]
+    others = [each for each in plan if not each.match or each.match.norm.takes_statistics]
+    rewriter.protected.update(node for decision in others for node in decision.nodes)
+    for decision in track(others, "Rewriting norms"):
+        _carry_out(rewriter, decision)
+    activations.rewrite_activations(rewriter)
+
+    may_fold = Pass.FOLD not in settings.skipped
+    if settings.in_session:
+        rewriter.repeated.update(repeated_layers(graph))
+    if may_fold:
+        fold.fold_all(rewriter)
+    has_lowered = unfolded.merge_chains(rewriter)
+    for decision in stored:
+        if not rewriter.is_revised(decision):
+            _carry_out(rewriter, unfolded.explained(rewriter, decision))
+    if may_fold and has_lowered:
+        fold.fold_all(rewriter)  # The Mul of a lowered BatchNorm may fold where the whole did not.
+    return rewriter.carried_out()
+
+
+def _carry_out(rewriter: Rewriter, decision: Decision) -> None:
+    try:
+        if decision.match and decision.replacement:
+            rewriter.replace_norm(decision.match, decision.replacement)
+        elif decision.match and decision.action is Action.FOLDED:
+            weights.fold_weight(rewriter, decision.match)
+    except Refusal as refusal:
+        decision = decision.left(refusal.reason)
+    rewriter.revise(decision)

@@ -1,0 +1,158 @@
+"""Planning: the form that the target gives each norm, or why it has none. Nothing is changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from normonnx import ops
+from normonnx.choices import Pass, Target
+from normonnx.emit.builder import Builder
+from normonnx.emit.custom import emit_custom, why_no_kernel
+from normonnx.emit.primitives import emit_primitives
+from normonnx.emit.standard import emit_standard, why_no_op
+from normonnx.graph.functions import walk
+from normonnx.graph.graph import Graph
+from normonnx.graph.nodes import Node
+from normonnx.kinds import Over
+from normonnx.norm import Norm
+from normonnx.passes.plan import NEAR_MISS, Action, Decision, Plan, Settings
+from normonnx.reasons import Cause, Reason, Refusal
+from normonnx.recognize import rules
+from normonnx.recognize.find import Findings
+from normonnx.recognize.match import Match
+from normonnx.recognize.regions import NO_EPSILON
+from normonnx.tensors import Tensor
+
+Emitter = Callable[[Builder, Norm, Tensor], list[str]]
+
+NO_LAYER = Reason(Cause.NO_LAYER, "no linear layer is beside it")
+_FAIL_IF_EMPTY = rules.NORM_OPS.keys() - {"BatchNormalization"}
+
+
+def plan(graph: Graph, findings: Findings, settings: Settings) -> Plan:
+    """A norm with stored statistics is folded if it can be. Its decision here holds if not."""
+    decisions = [_decide(graph, match, settings) for match in findings.matches]
+    for miss in findings.near_misses:
+        decisions.append(Decision(NEAR_MISS, miss.nodes, Action.LEFT, miss.reason, Cause.NEAR_MISS))
+    return tuple(sorted(decisions, key=lambda decision: decision.nodes[-1].path))
+
+
+def _decide(graph: Graph, match: Match, settings: Settings) -> Decision:
+    is_weight = all(each.is_constant for each in match.inputs)
+    needed = Pass.WEIGHTS if is_weight else Pass.FUSE
+    try:
+        if match.obstacle:
+            raise Refusal(*match.obstacle)
+        if needed in settings.skipped and match.norm.takes_statistics:
+            raise Refusal(Cause.SKIPPED, f"the pass {needed} was skipped")
+        if is_weight and match.norm.takes_statistics:
+            return Decision.about(match, Action.FOLDED, "into a weight")
+        if match.norm.record.has_channels and match.x.shape is None:
+            raise Refusal(Cause.UNKNOWN_SHAPE, "the rank of its input is not known")
+        return _FORMS[settings.target](graph, match, settings)
+    except Refusal as refusal:
+        return Decision.about(match, Action.LEFT, "").left(refusal.reason)
+
+
+def _as_kernel(graph: Graph, match: Match, settings: Settings) -> Decision:
+    if _is_custom(match):
+        return Decision.about(match, Action.KEPT, "already a kernel")
+    if not match.norm.takes_statistics:
+        # ONNX Runtime runs BatchNormalization in the layout of the convolutions around it.
+        if match.norm.record.standard_op or Pass.FOLD in settings.skipped:
+            raise Refusal(*NO_LAYER)
+    elif _is_in_training_mode(match):
+        raise Refusal(Cause.TRAINING, "it is in training mode")
+    if objection := why_no_kernel(match.norm, _input_type(match)):
+        raise Refusal(Cause.NO_FORM, objection)
+    b = replacement(graph, match, emit_custom)
+    op = next(node.op_type for node in b.nodes if node.domain == ops.DOMAIN)
+    return Decision.about(match, Action.FUSED, f"into {ops.DOMAIN}::{op}", b)
+
+
+def _as_primitives(graph: Graph, match: Match, settings: Settings) -> Decision:
+    has_op = _is_custom(match) or any(node.op in rules.NORM_OPS for node in match.nodes)
+    if not has_op and set(match.warnings) <= {NO_EPSILON}:
+        return Decision.about(match, Action.KEPT, "already arithmetic")
+    b = replacement(graph, match, emit_primitives)
+    return Decision.about(match, Action.LOWERED, "to arithmetic", b)
+
+
+def _as_standard(graph: Graph, match: Match, settings: Settings) -> Decision:
+    norm, old_ops = match.norm, {node.op for node in match.nodes}
+    wants_group_op = settings.group_op and graph.opset >= norm.record.first_opset
+    # GroupNormalization is not brought in unasked, and is not taken away either.
+    emit = partial(emit_standard, group_op=wants_group_op or "GroupNormalization" in old_ops)
+    if _is_custom(match):
+        b = replacement(graph, match, emit)
+        return Decision.about(match, Action.LOWERED, "to standard ops", b)
+    if not norm.takes_statistics:
+        raise Refusal(*NO_LAYER)
+    if _is_in_training_mode(match):
+        raise Refusal(Cause.TRAINING, "it is in training mode")
+    if objection := why_no_op(norm, _input_type(match), graph.opset):
+        raise Refusal(Cause.NO_FORM, objection)
+    b = replacement(graph, match, emit)
+    new_ops = {node.op_type for node in walk(b.nodes)} & rules.NORM_OPS.keys()
+    is_better = (
+        not old_ops.isdisjoint({*rules.REDUCTIONS, "SimplifiedLayerNormalization"})
+        or "GroupNormalization" in new_ops - old_ops
+        or len(b.nodes) < len(graph.unneeded(match.ends, b.names_read()))
+    )
+    if not is_better:
+        return Decision.about(match, Action.KEPT, "already a standard op")
+    return Decision.about(match, Action.FUSED, f"into {' and '.join(sorted(new_ops))}", b)
+
+
+_FORMS = {
+    Target.STANDARD: _as_standard,
+    Target.KERNELS: _as_kernel,
+    Target.PRIMITIVES: _as_primitives,
+}
+
+
+def replacement(graph: Graph, match: Match, emit: Emitter) -> Builder:
+    """The new nodes, with the names of the old outputs."""
+    b, x = Builder(graph.opset, graph.fresh, f"{match.label}/"), _input_type(match)
+    x.name = b.tensor(match.x, x.dtype)
+    first = len(b.nodes)
+    y, *sums = emit(b, match.norm, x)
+    if _needs_guard(match, b):
+        if sums:
+            return replacement(graph, match, emit_primitives)
+        y = b.unless_empty(x.name, y, first)
+    b.rename(y, match.output.name)
+    if sums and match.sum and _is_sum_needed(graph, match, b):
+        b.rename(sums[0], match.sum.name)
+    elif sums and b.nodes[-1].domain == ops.DOMAIN:
+        # A call must list every output of its function. The kernel skips one with no name.
+        b.nodes[-1].output[1] = ""
+    return b
+
+
+def _is_sum_needed(graph: Graph, match: Match, b: Builder) -> bool:
+    assert match.sum
+    going: set[Node] = graph.unneeded(match.ends, b.names_read())
+    return match.sum.is_output or not going.issuperset(match.sum.readers)
+
+
+def _needs_guard(match: Match, b: Builder) -> bool:
+    """Whether the new nodes bring in an op that fails on an empty axis, and one may be empty."""
+    old_ops, new_ops = {node.op for node in match.nodes}, {node.op_type for node in b.nodes}
+    is_new = old_ops.isdisjoint(_FAIL_IF_EMPTY) and not new_ops.isdisjoint(_FAIL_IF_EMPTY)
+    return is_new and match.norm.may_reduce_nothing(match.x.shape)
+
+
+def _input_type(match: Match) -> Tensor:
+    return Tensor("", match.output.dtype, match.x.shape)
+
+
+def _is_custom(match: Match) -> bool:
+    return match.nodes[0].proto.domain == ops.DOMAIN
+
+
+def _is_in_training_mode(match: Match) -> bool:
+    """Whether the op is batch norm of the input as it comes, and not another norm of a view."""
+    has_op = any(node.op == "BatchNormalization" for node in match.nodes)
+    return has_op and match.norm.record.over is Over.BATCH

@@ -1,0 +1,117 @@
+"""How to try out a rewrite, and at which sizes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from normonnx.choices import Place
+from normonnx.graph.nodes import Node, Value
+from normonnx.recognize.match import Match
+from normonnx.sizes import Shape, Size, Symbol, substitute, symbol, symbols
+
+#: Larger inputs are tried at a smaller size first.
+_SMALL_PROBE = 2**14
+_SMALL_SIZES = (2, 3, 5, 4, 7, 6)
+
+Numbers = Mapping[Symbol, int]
+Shapes = Mapping[Value, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Probe:
+    #: The old nodes. Those that compute their shapes are added.
+    nodes: Sequence[Node]
+    #: The shapes of the data inputs, which take both signs. Other inputs are positive.
+    shapes: Mapping[Value, Shape] = field(default_factory=dict)
+    #: The axes of the data inputs that may be given another size.
+    free_axes: Container[int] = ()
+    #: Sizes that the symbols of those shapes must have.
+    sizes: Mapping[Size, int] = field(default_factory=dict)
+    #: The deviations of the data. A small one shows a wrong ε.
+    deviations: Sequence[float] = (1.0,)
+
+
+def probe_of(match: Match) -> Probe:
+    norm, traces = match.norm, match.traces
+    root = traces[0].root if traces else match.source
+    shape = traces[0].shape if traces else root.shape
+    if shape is None:
+        rank = max(-norm.axes[0], *(len(each.shape or ()) for each in norm.parameters.values()))
+        shape = tuple(symbol(Symbol("?", -axis)) for axis in range(rank))
+    data = [each for each in match.inputs if each is norm.parameters.get("residual")]
+    data.append(match.source if match.residual else root)
+    sizes = {size: number for trace in traces for size, number in trace.implied.items()}
+    free_axes = set()
+    if root.shape == match.x.shape:
+        spanned = _spanned_axes(match, len(shape))
+        free_axes = set(range(len(shape))) - spanned.keys()
+        for axis, number in spanned.items():
+            if isinstance(size := shape[axis], Size) and number:
+                sizes.setdefault(size, number)
+    small = math.sqrt(norm.epsilon) if norm.epsilon_place is Place.INSIDE else norm.epsilon
+    deviations = (1.0, small) if 1e-15 < small < 0.3 else (1.0,)
+    return Probe(match.context, dict.fromkeys(data, shape), free_axes, sizes, deviations)
+
+
+def _spanned_axes(match: Match, rank: int) -> dict[int, int]:
+    """The axes of the input that parameters vary along, with a size that suits them, or 0."""
+    norm, spanned = match.norm, {}
+    axes: Sequence[int] = range(rank)
+    if norm.record.has_channels:
+        axes = 0, rank - 1 if norm.channels_last else 1
+        spanned[axes[1]] = 2 * norm.groups if norm.groups > 1 else 0
+    for name, operand in norm.parameters.items():
+        if name != "residual" and not name.endswith("_weights"):
+            for axis, size in zip(axes[::-1], (operand.shape or ())[::-1], strict=False):
+                if size != 1:
+                    spanned[axis] = size if isinstance(size, int) else spanned.get(axis, 0)
+    return spanned
+
+
+def sizes_to_try(probe: Probe, inputs: Sequence[Value]) -> Iterator[tuple[Numbers, Shapes]]:
+    """Numbers for the symbols and shapes for the random inputs: first small, then real."""
+    random = {
+        value: probe.shapes.get(value, value.shape or ())
+        for value in inputs
+        if not value.is_constant and (value.sizes is None or None in value.sizes)
+    }
+    dims = [dim for shape in random.values() for dim in shape]
+    dims += [size for value in inputs if value.sizes is not None for size in value.sizes.flat]
+    numbers = _small_numbers([dim for dim in dims if isinstance(dim, Size)])
+    for size, wanted in probe.sizes.items():
+        numbers |= _solve(size, wanted, numbers)
+    real = {value: fixed(shape, numbers) for value, shape in random.items()}
+    large = [each for each in probe.shapes if math.prod(real.get(each, ())) > _SMALL_PROBE]
+    small = real | {value: _shrunk(real[value], probe.free_axes) for value in large}
+    if small != real:
+        yield numbers, small
+    yield numbers, real
+
+
+def fixed(shape: Shape, numbers: Numbers) -> tuple[int, ...]:
+    return tuple(max(int(substitute(dim, numbers)), 0) for dim in shape)
+
+
+def _small_numbers(sizes: list[Size]) -> dict[Symbol, int]:
+    """Numbers that make each size whole. Symbols of one name get one, as the nodes may need."""
+    multiple = math.lcm(*(size.factor.denominator for size in sizes))
+    choices = itertools.cycle(_SMALL_SIZES)
+    chosen: dict[object, int] = defaultdict(lambda: next(choices) * multiple)
+    found = sorted({each for size in sizes for each in symbols(size)})
+    return {each: chosen[each if each.name == "?" else each.name] for each in found}
+
+
+def _solve(size: Size, wanted: int, numbers: Numbers) -> dict[Symbol, int]:
+    """Numbers for the size's symbols that make it `wanted`: one takes it all, the rest are 1."""
+    ones = dict.fromkeys(symbols(size), 1)
+    factor = substitute(size, {**numbers, **ones})
+    return ones | {min(ones): max(int(wanted / factor), 1)} if factor else ones
+
+
+def _shrunk(shape: tuple[int, ...], free_axes: Container[int]) -> tuple[int, ...]:
+    limits = zip(range(len(shape)), shape, itertools.cycle(_SMALL_SIZES))
+    return tuple(min(size, limit) if axis in free_axes else size for axis, size, limit in limits)

@@ -1,0 +1,42 @@
+"""Why something stays as it is. Code branches on the cause, and users read the text."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Cause(StrEnum):
+    NEAR_MISS = "near-miss"
+    #: The target has no op or kernel for it.
+    NO_FORM = "no-form"
+    #: No linear layer can take it in.
+    NO_LAYER = "no-layer"
+    TRAINING = "training"
+    #: Something else needs a tensor or a layer that the rewrite would remove.
+    SHARED = "shared"
+    NOT_CONSTANT = "not-constant"
+    QUANTIZED = "quantized"
+    #: New weights would not fit their type.
+    OUT_OF_RANGE = "out-of-range"
+    PRECISION = "precision"
+    UNKNOWN_SHAPE = "unknown-shape"
+    #: A fault of ONNX Runtime would break the result.
+    RUNTIME = "runtime"
+    LIMIT = "limit"
+    PROBE = "probe"
+    SKIPPED = "skipped"
+
+
+class Reason(NamedTuple):
+    cause: Cause
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Refusal(Exception):
+    """A rewrite is not made. The graph is as it was."""
+
+    def __init__(self, cause: Cause, text: str) -> None:
+        super().__init__(text)
+        self.reason = Reason(cause, text)

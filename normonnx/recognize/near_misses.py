@@ -1,0 +1,128 @@
+"""What is left once the norms are found: norm ops that cannot be read, and every reduction that
+ends up scaling its own input. These are found by the graph's structure, not by their meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+
+from normonnx.graph.graph import Graph
+from normonnx.graph.nodes import Node, Value, in_order
+from normonnx.recognize import rules
+from normonnx.recognize.match import NearMiss
+from normonnx.recognize.trace import Trace
+from normonnx.tensors import is_float
+
+_REDUCTIONS = {
+    *rules.REDUCTIONS,
+    *("ReduceL1", "ReduceMax", "ReduceMin", "GlobalMaxPool", "GlobalLpPool", "AveragePool"),
+}
+_SCALINGS = {"Mul", "Div", "BatchNormalization"}
+#: Ops with no weights. A path through a layer is attention, as in squeeze-and-excitation.
+_PASSED = {
+    *(rules.NORM_RULES.keys() - rules.NORM_OPS.keys()),
+    *_REDUCTIONS,
+    *("Min", "Exp", "Log", "Where", "Tile", "Pad", "QuantizeLinear", "DequantizeLinear"),
+}
+#: The most nodes from a norm's input to a reduction, and from there to the scaling.
+_MOST_BEFORE, _MOST_AFTER = 12, 24
+
+
+def near_misses(
+    graph: Graph, taken: Container[Node], traces: Iterable[Trace]
+) -> Iterator[NearMiss]:
+    """The caller adds the nodes of each to `taken`, before it asks for the next."""
+    stops: dict[Node, str] = {}
+    misfits: dict[Node, str] = {}
+    for trace in reversed(list(traces)):
+        stops |= trace.stops
+        misfits |= trace.misfits
+    for node in graph.nodes():
+        if node in taken:
+            continue
+        if node.op in rules.NORM_OPS and rules.takes_statistics(node):
+            unknown = "the type of its input is not known, or it is empty"
+            yield NearMiss([node], stops.get(node) or misfits.get(node, unknown))
+        elif node.op in _REDUCTIONS and (nodes := _scaling_by(node, taken)):
+            yield NearMiss(nodes, _reason(nodes, stops, misfits))
+
+
+def _reason(nodes: list[Node], stops: Mapping[Node, str], misfits: Mapping[Node, str]) -> str:
+    for node in nodes:
+        if node in stops:
+            return stops[node]
+        if node.op not in rules.NORM_RULES:
+            return f"it holds a {node.proto.op_type}, which no norm that we know has"
+    return misfits.get(nodes[-1], "the type of its input is not known, or it is computed twice")
+
+
+def _scaling_by(reduction: Node, taken: Container[Node]) -> list[Node] | None:
+    """The nodes from a tensor, through this reduction, to where that tensor is scaled by it."""
+    if reduction.inputs[0].dtype is not None and not is_float(reduction.inputs[0].dtype):
+        return None
+    measured = _sources(reduction.inputs[0], taken)
+    statistics = [reduction.output]
+    for statistic in statistics:
+        for node in statistic.data_readers():
+            if node in taken or node.scope is not reduction.scope:
+                continue
+            others = [value for value in _operands(node) if value not in statistics]
+            shared = [v for each in others for v in _sources(each, taken) if v in measured]
+            if shared and node.op in _SCALINGS:
+                return _between(_before_centring(shared[0], taken), node)
+            if not shared and node.op in _PASSED and len(statistics) < _MOST_AFTER:
+                statistics += [node.output] if node.output not in statistics else []
+    return None
+
+
+def _operands(node: Node) -> list[Value]:
+    read = [value for value in node.inputs if value and node.reads_data(value)]
+    data = read[:1] if node.op in (*rules.VIEWS, *_REDUCTIONS, "Expand", "Tile", "Pad") else read
+    return [value for value in data if not value.is_constant] or data[:1]
+
+
+def _sources(value: Value, taken: Container[Node]) -> list[Value]:
+    """The value and those that it is computed from element by element, the nearest first."""
+    found = [value]
+    for each in found:
+        node = each.producer
+        is_pointwise = node and node.op in _PASSED and node.op not in _REDUCTIONS
+        if node and is_pointwise and node not in taken and len(found) < _MOST_BEFORE:
+            found += [operand for operand in _operands(node) if operand not in found]
+    return found
+
+
+def _before_centring(value: Value, taken: Container[Node]) -> Value:
+    """The x of x - mean(x), or else the value itself."""
+    centred = next((each for each in _sources(value, taken) if not _is_passed_on(each)), value)
+    node = centred.producer
+    if node is None or node.op != "Sub" or node in taken:
+        return value
+    uncentred = _sources(node.inputs[0], taken)
+    for mean in _sources(node.inputs[1], taken):
+        if mean.producer and mean.producer.op in _REDUCTIONS:
+            measured = _sources(mean.producer.inputs[0], taken)
+            return next((each for each in measured if each in uncentred), value)
+    return value
+
+
+def _is_passed_on(value: Value) -> bool:
+    ops = (*rules.CASTS, "Identity", "QuantizeLinear", "DequantizeLinear")
+    return value.producer is not None and value.producer.op in ops
+
+
+def _between(root: Value, end: Node) -> list[Node]:
+    """The nodes on the paths from the root to the end."""
+    first = root.producer.position if root.producer and root.producer.scope is end.scope else ()
+    earlier = [end]
+    for node in earlier:
+        for value in _operands(node):
+            producer = value.producer
+            if producer and producer.scope is end.scope and producer.op in _PASSED:
+                is_open = producer.position > first and len(earlier) < 4 * _MOST_AFTER
+                earlier += [producer] if is_open and producer not in earlier else []
+    reached, nodes = {root}, []
+    for node in in_order(earlier):
+        if not reached.isdisjoint(_operands(node)):
+            reached.add(node.output)
+            nodes.append(node)
+    return nodes
