@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from normonnx.choices import Kind
 from normonnx.graph.constants import Constants
 from normonnx.norm import Norm
 from normonnx.recognize import kinds, mixtures
@@ -109,7 +108,7 @@ def _with_affine(terms: Terms, epsilon: float) -> Norm:
         for name, coefficient, neutral in (("scale", terms.scale, 1), ("bias", terms.bias, 0))
         if coefficient.number() != neutral
     }
-    return Norm(Kind.LAYER, parameters=parameters, epsilon=epsilon)
+    return Norm(kinds.UNDECIDED, parameters=parameters, epsilon=epsilon)
 
 
 def _with_variance_factor(norm: Norm, factor: Polynomial, over: Pieces, is_centred: bool) -> Norm:

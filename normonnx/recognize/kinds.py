@@ -22,6 +22,8 @@ from normonnx.recognize.parameters import (
 from normonnx.sizes import ratio
 from normonnx.tensors import Operand, shape_of
 
+#: The kind of a norm until this module gives it one.
+UNDECIDED = Kind.LAYER
 _NO_KIND = "no kind of norm has these axes"
 
 
