@@ -6,8 +6,8 @@
 namespace normonnx::cpu {
 namespace {
 
-// In elements. What several loops pass over in turn should stay in L1.
-constexpr int64_t kHotSize = 4096;
+// In elements. While one section is written the next is fetched, if L2 holds both.
+constexpr int64_t kMaxPrefetchedSection = 1 << 16;
 constexpr int64_t kMaxBands = 64;
 
 // The next Conv multiplies the padding by zero, so it must be finite.
@@ -23,7 +23,7 @@ void clear_padding(const Problem& p, const Block& blocks) {
 void run_positions(const Job& job) {
   const Problem& p = job.p;
   const int64_t block = p.fusion->block, count = ceil_div(p.middle, block);
-  const int64_t width = std::clamp<int64_t>(kHotSize / (count * block), 16, 64) & -16;
+  const int64_t width = std::clamp<int64_t>(kHotSize / (count * block), 16, kMaxBatch) & -16;
   const int64_t strips = ceil_div(p.inner, width);
   const int64_t per_task = how_many(kTaskSize, std::min(width, p.inner) * count * block);
   job.parallel(p.outer * strips, per_task, [&](int64_t first, int64_t tasks) {
@@ -42,8 +42,8 @@ void run_positions(const Job& job) {
 }
 
 // Norms with one map per channel. A section is neighbouring blocks of one sample that share no
-// statistics with the others, so it is written while it is still in the cache. Each block is cut
-// into bands of positions, which are measured apart.
+// statistics with the others, so it is written while it is still in the cache. It is cut into
+// cells, which are measured apart: a band of the positions of one block, or several small blocks.
 class BlockedPlanes {
  public:
   explicit BlockedPlanes(const Problem& p)
@@ -52,6 +52,7 @@ class BlockedPlanes {
         blocks_(ceil_div(p.middle, block_)),
         band_rows_(std::max(kTaskSize / block_, ceil_div(p.inner, kMaxBands))),
         bands_(ceil_div(p.inner, band_rows_)),
+        cell_blocks_(std::min(how_many(kHotSize, p.inner * block_), Tile::kCapacity / block_)),
         section_blocks_(blocks_per_section()) {}
 
   size_t scratch_bytes() const {
@@ -90,25 +91,53 @@ class BlockedPlanes {
     auto* const moments = all_moments + entry * bands_;
     auto* const maps = reinterpret_cast<Affine<float>*>(all_moments + entries * bands_) + entry;
 
-    // Calls visit(band, column, rows), where `column` counts channels from the section's first.
-    const auto for_bands = [&](auto visit) {
-      const int64_t per_task = how_many(kTaskSize, std::min(band_rows_, p_.inner) * block_);
-      job.parallel(blocks * bands_, per_task, [&](int64_t first, int64_t count) {
-        for (int64_t i = first; i < first + count; ++i) {
-          const int64_t column = i / bands_ * block_, band = i % bands_, row = band * band_rows_;
-          const int64_t start = (entry + column) * p_.inner + row * block_;
-          visit(band, column, Block{start, std::min(band_rows_, p_.inner - row), block_, block_});
-        }
-      });
+    // Calls visit(band, column, runs), where `column` counts channels from the section's first.
+    const auto for_cells = [&](auto visit) {
+      const int64_t per_task =
+          how_many(kTaskSize, cell_blocks_ * std::min(band_rows_, p_.inner) * block_);
+      job.parallel(
+          ceil_div(blocks, cell_blocks_) * bands_, per_task, [&](int64_t first, int64_t count) {
+            for (int64_t i = first; i < first + count; ++i) {
+              const int64_t from = i / bands_ * cell_blocks_, band = i % bands_,
+                            row = band * band_rows_;
+              const int64_t start = (entry + from * block_) * p_.inner + row * block_;
+              visit(band, from * block_,
+                    Block{start, std::min(cell_blocks_, blocks - from),
+                          std::min(band_rows_, p_.inner - row) * block_, p_.inner * block_});
+            }
+          });
     };
-    for_bands([&](int64_t band, int64_t column, const Block& rows) {
-      measure_strip(job, rows, moments + band * width + column);
+    for_cells([&](int64_t band, int64_t column, const Block& runs) {
+      measure(job, runs, moments + band * width + column);
     });
     merge_bands(moments, bands_, width);
     map_channels(p_, n, channel, channels, moments, maps);
     std::fill(maps + channels, maps + width, Affine<float>{});
-    for_bands(
-        [&](int64_t, int64_t column, const Block& rows) { write_strip(job, rows, maps + column); });
+    const int64_t size = width * p_.inner;
+    for_cells([&](int64_t, int64_t column, const Block& runs) {
+      write(job, runs, maps + column, size <= kMaxPrefetchedSection ? size : 0);
+    });
+  }
+
+  void measure(const Job& job, const Block& runs, Moments<double>* totals) const {
+    Tile tile;
+    for_ranges(0, runs.length, kMaxColumnHeight * block_, [&](int64_t from, int64_t length) {
+      const Block part{runs.start + from, runs.count, length, runs.stride};
+      job.before(part);
+      job.loops.measure_blocks(p_, part, tile);
+      add_moments(tile, runs.count * block_, length / block_, from == 0, totals);
+    });
+  }
+
+  void write(const Job& job, const Block& runs, const Affine<float>* maps, int64_t ahead) const {
+    Tile tile;
+    for (int64_t j = 0; j < runs.count * block_; ++j) tile.set(j, maps[j]);
+    for_ranges(0, runs.length, p_.has_stage_after() ? kHotSize : runs.length,
+               [&](int64_t from, int64_t length) {
+                 const Block part{runs.start + from, runs.count, length, runs.stride};
+                 job.loops.write_blocks(p_, part, tile, ahead);
+                 job.after(part);
+               });
   }
 
   const Problem& p_;
@@ -116,6 +145,7 @@ class BlockedPlanes {
   const int64_t blocks_;  // Of one sample.
   const int64_t band_rows_;
   const int64_t bands_;
+  const int64_t cell_blocks_;
   const int64_t section_blocks_;
 };
 

@@ -3,9 +3,6 @@
 namespace normonnx::cpu {
 namespace {
 
-// In elements. A stage and the loop beside it share this much through L1.
-constexpr int64_t kStagedSize = 4096;
-
 // Calls visit(part) on parts of at most `rows` rows.
 template <class Visit>
 void for_parts(const Block& strip, int64_t rows, Visit visit) {
@@ -39,16 +36,19 @@ void map_groups(const Problem& p, int64_t n, int64_t first, int64_t count,
 
 }  // namespace
 
+void add_moments(const Tile& tile, int64_t width, int64_t rows, bool is_first,
+                 Moments<double>* totals) {
+  for (int64_t j = 0; j < width; ++j) {
+    totals[j] = is_first ? tile.moments(j, rows) : merge(totals[j], tile.moments(j, rows));
+  }
+}
+
 void measure_strip(const Job& job, const Block& strip, Moments<double>* totals) {
   Tile tile;
   for_parts(strip, kMaxColumnHeight, [&](const Block& part) {
     job.before(part);
     job.loops.measure_columns(job.p, part, tile);
-    const bool is_first = part.start == strip.start;
-    for (int64_t j = 0; j < strip.length; ++j) {
-      const Moments<double> own = tile.moments(j, part.count);
-      totals[j] = is_first ? own : merge(totals[j], own);
-    }
+    add_moments(tile, strip.length, part.count, part.start == strip.start, totals);
   });
 }
 
@@ -73,7 +73,7 @@ void map_channels(const Problem& p, int64_t n, int64_t first, int64_t count,
 void write_strip(const Job& job, const Block& strip, const Affine<float>* maps) {
   Tile tile;
   for (int64_t j = 0; j < strip.length; ++j) tile.set(j, maps[j]);
-  const int64_t rows = job.p.has_stage_after() ? kStagedSize / strip.length : strip.count;
+  const int64_t rows = job.p.has_stage_after() ? kHotSize / strip.length : strip.count;
   for_parts(strip, rows, [&](const Block& part) {
     job.loops.write_columns(job.p, part, tile, {}, {});
     job.after(part);

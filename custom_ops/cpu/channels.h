@@ -6,6 +6,13 @@
 
 namespace normonnx::cpu {
 
+// In elements. What several loops pass over in turn should stay in L1.
+constexpr int64_t kHotSize = 4096;
+
+// Merges `width` entries, of `rows` elements each, into `totals`, or starts those with them.
+void add_moments(const Tile& tile, int64_t width, int64_t rows, bool is_first,
+                 Moments<double>* totals);
+
 // Runs the stage before, and fills one entry of `totals` per column, however many rows there are.
 void measure_strip(const Job& job, const Block& strip, Moments<double>* totals);
 

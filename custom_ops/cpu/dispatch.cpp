@@ -41,6 +41,15 @@ const InstructionSet& instruction_set() {
   return chosen;
 }
 
+Loops loops_for(const Problem& p, Traffic traffic) {
+  SelectLoops* select = instruction_set().select_loops;
+#ifdef __x86_64__
+  // A vector must not be wider than a block.
+  if (select == avx512_loops && p.is_blocked() && p.fusion->block < 16) select = avx2_loops;
+#endif
+  return select(p, traffic);
+}
+
 // Planes of one element would fill one lane. Where samples share their maps, (N, C, 1) is the
 // channels-last (1, N, C).
 Problem vectorizable(Problem p) {
@@ -73,14 +82,14 @@ Traffic traffic_of(const Problem& p) {
 void run(const Problem& problem, const Resources& resources) {
   Problem p = vectorizable(problem);
   if (p.broadcast) {
-    const Loops loops = instruction_set().select_loops(p, Traffic::Cached);
+    const Loops loops = loops_for(p, Traffic::Cached);
     add_broadcast_residual({p, loops, resources, Traffic::Cached});
     p.x = source_of(p);
     p.residual = nullptr;
     p.broadcast = nullptr;
   }
   const Traffic traffic = traffic_of(p);
-  const Job job{p, instruction_set().select_loops(p, traffic), resources, traffic};
+  const Job job{p, loops_for(p, traffic), resources, traffic};
   if (p.is_blocked()) return run_blocks(job);
   if (p.loop == Loop::Planes) return run_planes(job);
   if (p.loop == Loop::Rows) return run_spans(job);

@@ -58,6 +58,9 @@ struct Loops {
   // One entry per position in the runs. There are at most kMaxColumnHeight runs.
   void (*measure_columns)(const Problem&, const Block&, Tile&);
 
+  // One entry per channel of the blocked layout. Each run is up to kMaxColumnHeight positions of a
+  // block.
+  void (*measure_blocks)(const Problem&, const Block&, Tile&);
   // One entry per position of the blocked layout. The runs are all the blocks of those positions.
   void (*measure_positions)(const Problem&, const Block&, Tile&);
 
@@ -74,6 +77,8 @@ struct Loops {
                       const Moments<double>&, Traffic);
   // One entry per position, then one scale and one bias per run.
   void (*write_columns)(const Problem&, const Block&, const Tile&, Parameter scale, Parameter bias);
+  // One entry per channel of the blocked layout.
+  void (*write_blocks)(const Problem&, const Block&, const Tile&, int64_t prefetch_distance);
   // One entry per position of the blocked layout, then one scale and one bias per channel.
   void (*write_positions)(const Problem&, const Block&, const Tile&, Parameter scale,
                           Parameter bias);

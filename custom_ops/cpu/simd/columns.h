@@ -19,17 +19,29 @@ NORMONNX_INLINE void for_bands(int64_t rows, Band band) {
   for (; first < rows; ++first) band(first, Count<1>{});
 }
 
+// The mean of a few rows, from all over the strip that begins at x.
+template <bool kCentred, class T>
+NORMONNX_INLINE void choose_column_pivots(const T* x, const Block& strip, float* pivots) {
+  const int64_t sampled = kCentred ? std::min<int64_t>(8, strip.count) : 0;
+  const int64_t gap = std::max<int64_t>(1, strip.count / 8) * strip.stride;
+  for_vectors(0, strip.length, [&](int64_t j, auto lanes) NORMONNX_LAMBDA {
+    Vec sum = 0;
+    for (int64_t i = 0; i < sampled; ++i) sum += load(x + i * gap + j, lanes);
+    store(pivots + j, kCentred ? sum * (1.f / sampled) : sum);
+  });
+}
+
+NORMONNX_INLINE void move_pivots_to_means(Tile& tile, int64_t first, int64_t count) {
+  for (int64_t j = first; j < first + count; j += kLanes) {
+    store(tile.centre + j, load(tile.centre + j) + load(tile.offset + j));
+  }
+}
+
 template <bool kCentred, class T>
 void measure_columns(const Problem& p, const Block& strip, Tile& tile) {
   const Block block = strip;
   const T* const x = static_cast<const T*>(source_of(p)) + block.start;
-  const int64_t sampled = kCentred ? std::min<int64_t>(8, block.count) : 0;
-  const int64_t gap = kCentred ? block.count / sampled * block.stride : 0;
-  for_vectors(0, block.length, [&](int64_t j, auto lanes) NORMONNX_LAMBDA {
-    Vec sum = 0;
-    for (int64_t i = 0; i < sampled; ++i) sum += load(x + i * gap + j, lanes);
-    store(tile.centre + j, kCentred ? sum * (1.f / sampled) : sum);
-  });
+  choose_column_pivots<kCentred>(x, block, tile.centre);
 
   for (bool may_retry = true;; may_retry = false) {
     Vec sums[Tile::kCapacity / kLanes], squares[Tile::kCapacity / kLanes];
@@ -50,9 +62,7 @@ void measure_columns(const Problem& p, const Block& strip, Tile& tile) {
                                                squares[j / kLanes]);
     }
     if (!inaccurate || !may_retry) return;
-    for (int64_t j = 0; j < block.length; j += kLanes) {
-      store(tile.centre + j, load(tile.centre + j) + load(tile.offset + j));
-    }
+    move_pivots_to_means(tile, 0, block.length);
   }
 }
 

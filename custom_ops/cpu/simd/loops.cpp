@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with NORMONNX_LOOPS naming the function that it defines.
 #include "cpu/loops.h"
 
+#include "cpu/simd/blocks.h"
 #include "cpu/simd/columns.h"
 #include "cpu/simd/pipeline.h"
 #include "cpu/simd/positions.h"
@@ -33,6 +34,8 @@ Loops loops_of(Loop loop) {
     }
     loops.measure_columns = measure_columns<kCentred, T>;
     loops.write_columns = write_columns<T, kActivation>;
+    loops.measure_blocks = measure_blocks<kCentred>;
+    loops.write_blocks = write_blocks<kActivation>;
     loops.measure_positions = measure_positions<kCentred>;
     loops.write_positions = write_positions<kActivation>;
   }

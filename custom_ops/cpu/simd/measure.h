@@ -63,6 +63,24 @@ struct Sums {
   }
 };
 
+// An array of Sums would be cleared by a loop, and then live in memory.
+template <bool kCentred, int64_t kCount>
+struct SeveralSums {
+  Vec sums[kCount], squares[kCount];
+
+  NORMONNX_INLINE SeveralSums() {
+    NORMONNX_UNROLLED for (int64_t i = 0; i < kCount; ++i) sums[i] = squares[i] = 0;
+  }
+
+  template <class Lanes>
+  NORMONNX_INLINE void add(int64_t i, const float* x, Vec pivot, Lanes lanes) {
+    Sums<kCentred> total{sums[i], squares[i]};
+    total.add(x, pivot, lanes);
+    sums[i] = total.sum;
+    squares[i] = total.squares;
+  }
+};
+
 // The side of a walk that measures.
 template <bool kCentred, class T>
 struct Meter {
@@ -136,11 +154,25 @@ struct Runs {
     total.spread(sums[i], squares[i]);
   }
 
-  // Fills the entries. Those of the runs whose pivot was poor are measured again first.
+  // Fills the entries, and measures again the runs whose pivot was poor.
   NORMONNX_INLINE void conclude(const Problem& p, Tile& tile, Vec* sums, Vec* squares) const {
     static_assert(kMaxBatch <= 64, "each run has a bit");
     const uint64_t inaccurate = fill(p, tile, sums, squares);
     if (__builtin_expect(inaccurate != 0, 0)) Runs(*this).retry(inaccurate, p, tile, sums, squares);
+  }
+
+  // Fills the entries. Returns one bit for each run whose pivot was poor.
+  NORMONNX_INLINE uint64_t fill(const Problem& p, Tile& tile, Vec* sums, Vec* squares) const {
+    uint64_t inaccurate = 0;
+    by_lanes([&](int64_t first, int64_t lanes) NORMONNX_LAMBDA {
+      const auto total = [&](Vec* parts) NORMONNX_LAMBDA {
+        return sum_each(first, lanes, [&](int64_t i) NORMONNX_LAMBDA { return parts[i]; });
+      };
+      inaccurate |= store_statistics<kCentred>(p, tile, at + first, length,
+                                               kCentred ? total(sums) : Vec(0), total(squares))
+                    << first;
+    });
+    return inaccurate;
   }
 
  private:
@@ -159,19 +191,6 @@ struct Runs {
           sum_each(first, lanes, [&](int64_t i) NORMONNX_LAMBDA { return sample(x + i * stride); });
       store(tile.centre + at + first, sum * (1 / size));
     });
-  }
-
-  NORMONNX_INLINE uint64_t fill(const Problem& p, Tile& tile, Vec* sums, Vec* squares) const {
-    uint64_t inaccurate = 0;
-    by_lanes([&](int64_t first, int64_t lanes) NORMONNX_LAMBDA {
-      const auto total = [&](Vec* parts) NORMONNX_LAMBDA {
-        return sum_each(first, lanes, [&](int64_t i) NORMONNX_LAMBDA { return parts[i]; });
-      };
-      inaccurate |= store_statistics<kCentred>(p, tile, at + first, length,
-                                               kCentred ? total(sums) : Vec(0), total(squares))
-                    << first;
-    });
-    return inaccurate;
   }
 
   NORMONNX_APART void retry(uint64_t inaccurate, const Problem& p, Tile& tile, Vec* sums,

@@ -1,5 +1,5 @@
 // Layer, RMS and L2 norm over the channels of ORT's blocked layout. A position's channels lie in
-// one short run in each block. A Block here is the blocks of some neighbouring positions.
+// one short run in each block. A Block here is all the blocks of up to kMaxBatch positions.
 #pragma once
 
 #include "cpu/simd/columns.h"
@@ -14,54 +14,12 @@ struct ChannelVectors {
   // Calls visit(offset, channel, lanes) for each.
   template <class Visit>
   NORMONNX_INLINE void for_each(Visit visit) const {
-    for (int64_t first = 0, offset = 0; first < channels; first += block, offset += stride) {
-      for_vectors(0, std::min(block, channels - first),
-                  [&](int64_t at, auto lanes)
-                      NORMONNX_LAMBDA { visit(offset + at, first + at, lanes); });
-    }
-  }
-};
-
-// Up to kLanes positions, whose entries in the tile begin at `at`.
-template <bool kCentred>
-struct Positions {
-  ChannelVectors vectors;
-  const float* x;
-  int64_t count, at;
-
-  NORMONNX_INLINE void choose_pivots(Tile& tile) const {
-    const int64_t sampled = std::min({kLanes, vectors.block, vectors.channels});
-    Vec sum = 0;
-    if constexpr (kCentred) {
-      sum = sum_each(0, count, [&](int64_t i) NORMONNX_LAMBDA {
-        const float* const first = x + i * vectors.block;
-        return sampled == kLanes ? load(first) : load(first, Part{sampled});
-      });
-    }
-    store(tile.centre + at, sum * (1.f / sampled));
-  }
-
-  // Returns whether the pivots were near enough to the means.
-  NORMONNX_INLINE bool measure(const Problem& p, Tile& tile) const {
-    Vec sums[kLanes], squares[kLanes];
-    for_bands<kUnroll>(count, [&](int64_t first, auto band) NORMONNX_LAMBDA {
-      Sums<kCentred> totals[band.value];
-      vectors.for_each([&](int64_t offset, int64_t, auto lanes) NORMONNX_LAMBDA {
-        NORMONNX_UNROLLED for (int64_t i = 0; i < band.value; ++i) {
-          totals[i].add(x + (first + i) * vectors.block + offset, tile.centre[at + first + i],
-                        lanes);
-        }
-      });
-      NORMONNX_UNROLLED for (int64_t i = 0; i < band.value; ++i) {
-        sums[first + i] = totals[i].sum;
-        squares[first + i] = totals[i].squares;
-      }
+    int64_t offset = 0;
+    for_vectors(0, channels, [&](int64_t channel, auto lanes) NORMONNX_LAMBDA {
+      visit(offset, channel, lanes);
+      const bool ends_block = ((channel + kLanes) & (block - 1)) == 0;
+      offset += ends_block ? stride - block + kLanes : kLanes;
     });
-    const auto total = [&](Vec* parts) NORMONNX_LAMBDA {
-      return sum_each(0, count, [&](int64_t i) NORMONNX_LAMBDA { return parts[i]; });
-    };
-    const Vec sum = kCentred ? total(sums) : Vec(0);
-    return !store_statistics<kCentred>(p, tile, at, vectors.channels, sum, total(squares));
   }
 };
 
@@ -69,14 +27,28 @@ template <bool kCentred>
 void measure_positions(const Problem& p, const Block& blocks, Tile& tile) {
   const ChannelVectors vectors{p.middle, p.fusion->block, blocks.stride};
   const float* const x = static_cast<const float*>(source_of(p)) + blocks.start;
-  const int64_t count = blocks.length / vectors.block;
-  for (int64_t at = 0; at < count; at += kLanes) {
-    const Positions<kCentred> positions{vectors, x + at * vectors.block,
-                                        std::min(kLanes, count - at), at};
-    positions.choose_pivots(tile);
-    for (bool may_retry = true; !positions.measure(p, tile) && may_retry; may_retry = false) {
-      store(tile.centre + at, load(tile.centre + at) + load(tile.offset + at));
-    }
+  const int64_t block = vectors.block, count = blocks.length / block;
+  // A position's first vector is a run of its own, whose mean serves as the pivot.
+  const Runs<kCentred, float> first_vectors{x, count, std::min(kLanes, p.middle), block, 0};
+  first_vectors.choose_pivots(p, tile);
+
+  Vec sums[kMaxBatch], squares[kMaxBatch];
+  for (bool may_retry = true;; may_retry = false) {
+    for_bands<kUnroll>(count, [&](int64_t first, auto band) NORMONNX_LAMBDA {
+      SeveralSums<kCentred, band.value> totals;
+      vectors.for_each([&](int64_t offset, int64_t, auto lanes) NORMONNX_LAMBDA {
+        NORMONNX_UNROLLED for (int64_t i = 0; i < band.value; ++i) {
+          totals.add(i, x + (first + i) * block + offset, tile.centre[first + i], lanes);
+        }
+      });
+      NORMONNX_UNROLLED for (int64_t i = 0; i < band.value; ++i) {
+        if (kCentred) sums[first + i] = totals.sums[i];
+        squares[first + i] = totals.squares[i];
+      }
+    });
+    const Runs<kCentred, float> positions{x, count, p.middle, block, 0};
+    if (!positions.fill(p, tile, sums, squares) || !may_retry) return;
+    move_pivots_to_means(tile, 0, count);
   }
 }
 
@@ -93,16 +65,22 @@ void write_positions(const Problem& p, const Block& blocks, const Tile& tile, Pa
   const int64_t block = p.fusion->block, length = blocks.length;
   const Activate<kActivation> activate(p, 0);
   const ChannelVectors vectors{p.middle, block, blocks.stride};
+  const float* const source = static_cast<const float*>(source_of(p)) + blocks.start;
+  float* const target = static_cast<float*>(p.y) + blocks.start;
   vectors.for_each([&](int64_t offset, int64_t channel, auto lanes) NORMONNX_LAMBDA {
-    const float* const x = static_cast<const float*>(source_of(p)) + blocks.start + offset;
-    float* const y = static_cast<float*>(p.y) + blocks.start + offset;
     const Vec scale = channel_values(scales, channel, lanes);
     const Vec bias = channel_values(biases, channel, lanes);
-    for (int64_t i = 0, at = 0; at < length; ++i, at += block) {
-      prefetch(x + at, length);
-      const Vec unit = PlaneMap(tile.map(i))(load(x + at, lanes));
-      store(y + at, activate(xsimd::fma(unit, scale, bias)), lanes);
-    }
+    for_bands<kUnroll>(length / block, [&](int64_t first, auto band) NORMONNX_LAMBDA {
+      const int64_t at = offset + first * block;
+      Vec v[band.value];
+      NORMONNX_UNROLLED for (int64_t i = 0; i < band.value; ++i) {
+        prefetch(source + at + i * block, length);
+        const Vec unit = PlaneMap(tile.map(first + i))(load(source + at + i * block, lanes));
+        v[i] = activate(xsimd::fma(unit, scale, bias));
+      }
+      NORMONNX_UNROLLED for (int64_t i = 0; i < band.value; ++i)
+          store(target + at + i * block, v[i], lanes);
+    });
   });
 }
 
