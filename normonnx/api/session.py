@@ -6,8 +6,8 @@ import os
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,18 @@ import onnxruntime as ort
 
 from normonnx.api.optimize import run_passes
 from normonnx.choices import Target
-from normonnx.errors import InputError
+from normonnx.errors import InputError, ModelError
 from normonnx.execute.memory import is_large, lean_source, release_freed_memory
 from normonnx.execute.options import data_folder, reading_data_from, writing_no_files
 from normonnx.execute.ort import CPU, CUDA, translating_errors, uses_kernels, with_kernels
 from normonnx.execute.overrides import Overrides, load_with_overrides
 from normonnx.execute.providers import Provider, prepare_cuda
+from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, read_structure
 from normonnx.graph.save import runnable
 from normonnx.passes.plan import Settings
 from normonnx.passes.report import Report
+from normonnx.passes.session.prepare import try_blocked_layout, use_session_ops
 from normonnx.reasons import Cause
 
 _NORM_FUSIONS = (
@@ -49,6 +51,7 @@ class _Prepared:
     model: Model
     report: Report
     overrides: Overrides
+    has_session_ops: bool
 
 
 class Session(ort.InferenceSession):
@@ -132,13 +135,42 @@ class Session(ort.InferenceSession):
         why_no_kernels = provider.why_no_kernels()
         target = self._given_target or (Target.STANDARD if why_no_kernels else Target.KERNELS)
         result = run_passes(model, Settings(target, in_session=provider.name == CPU))
-        overrides.remove_inputs(result.stored)
-        return _Prepared(provider, why_no_kernels, result.stored, result.report, overrides)
+        model = result.stored
+        has_kernels = provider.name == CPU and not why_no_kernels and uses_kernels(model)
+        has_session_ops = has_kernels and not self._shows_its_model()
+        if has_session_ops:
+            graph = Graph(model)
+            use_session_ops(graph)
+            graph.finish()
+        overrides.remove_inputs(model)
+        return _Prepared(provider, why_no_kernels, model, result.report, overrides, has_session_ops)
+
+    def _shows_its_model(self) -> bool:
+        """A model that is checked or saved holds only ops of the format."""
+        options = self._given_options
+        return self._validates or bool(options and options.optimized_model_filepath)
 
     def _open(
         self, prepared: _Prepared, providers: Providers, provider_options: ProviderOptions
     ) -> None:
         options = self._sess_options = self._options_for(prepared)
+        # ONNX Runtime would put a weight of the caller's in the place of a reordered one.
+        if prepared.has_session_ops and not (
+            prepared.overrides.inputs or prepared.overrides.external
+        ):
+            with ExitStack() as files:
+                disabled = self._disabled_optimizers(prepared)
+                if blocked := try_blocked_layout(prepared.model, files, options, disabled):
+                    with suppress(ModelError), translating_errors(_CANNOT_LOAD):
+                        return self._load(
+                            replace(prepared, model=blocked), providers, provider_options
+                        )
+        return self._load(prepared, providers, provider_options)
+
+    def _load(
+        self, prepared: _Prepared, providers: Providers, provider_options: ProviderOptions
+    ) -> None:
+        options = self._sess_options
         self._temporary_files.close()
         # Other providers may read a model's files again as late as their first run.
         is_read_once = prepared.provider.name in (CPU, CUDA)

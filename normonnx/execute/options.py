@@ -21,7 +21,7 @@ _LENDING = threading.RLock()
 
 def data_folder(options: ort.SessionOptions | None) -> Path | None:
     """The folder in which the options look for external data."""
-    folder = _entry(options, _DATA_FOLDER)
+    folder = config_entry(options, _DATA_FOLDER)
     return Path(folder) if folder else None
 
 
@@ -52,7 +52,7 @@ def reading_data_from(options: ort.SessionOptions, folder: Path | None) -> Itera
     with _LENDING, ExitStack() as restore:
         if folder is not None:
             # An entry cannot be removed, but an empty one counts as none.
-            before = _entry(options, _DATA_FOLDER)
+            before = config_entry(options, _DATA_FOLDER)
             restore.callback(options.add_session_config_entry, _DATA_FOLDER, before)
             options.add_session_config_entry(_DATA_FOLDER, str(folder))
         yield
@@ -73,7 +73,7 @@ def open_probe(
     outputs = [onnx.ValueInfoProto(name=node.output[0]) for node in nodes]
     graph = helper.make_graph(nodes, "probe", [], outputs, tensors)
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    if _entry(options, _NO_CPU) != "1" and (providers or not has_providers(options)):
+    if config_entry(options, _NO_CPU) != "1" and (providers or not has_providers(options)):
         providers = ["CPUExecutionProvider"]
     level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     plain = changed(options, graph_optimization_level=level, log_severity_level=_FATAL_ONLY)
@@ -83,7 +83,7 @@ def open_probe(
         )
 
 
-def _entry(options: ort.SessionOptions | None, key: str) -> str:
+def config_entry(options: ort.SessionOptions | None, key: str) -> str:
     try:
         return options.get_session_config_entry(key) if options else ""
     except RuntimeError:  # It is not set.

@@ -1,0 +1,248 @@
+"""What a Session alone does: kernels take in their neighbours, and stay in the blocked layout."""
+
+import json
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_close, feeds_for, noise, op_counts, parse, positive, run, seeded
+
+import normonnx
+from normonnx.errors import ModelError
+from normonnx.passes.session import prepare, runtime
+
+needs_blocks = pytest.mark.skipif(not runtime.block_size(), reason="this CPU has no blocked layout")
+
+GELU = "{y}1 = Div({x}, root2) {y}2 = Erf({y}1) {y}3 = Add({y}2, one) {y}4 = Mul({x}, {y}3) "
+ACTIVATIONS = {
+    "none": "{y} = Identity({x})",
+    "relu": "{y} = Relu({x})",
+    "relu6": "{y} = Clip({x}, zero, six)",
+    "elu": "{y} = Elu<alpha=0.7>({x})",
+    "prelu": "{y} = PRelu({x}, slopes)",
+    "shared prelu": "{y} = PRelu({x}, half)",
+    "silu": "{y}1 = Sigmoid({x}) {y} = Mul({x}, {y}1)",
+    "gelu": GELU + "{y} = Mul({y}4, half)",
+    "hard-swish": "{y} = HardSwish({x})",
+}
+OVER_CHANNELS = """{y}q = Mul({d}, {d}) {y}v = ReduceMean<axes=[1]>({y}q) {y}e = Add({y}v, epsilon)
+    {y}r = Sqrt({y}e) {y}u = Div({d}, {y}r) """
+NORMS = {
+    "instance": "{y} = InstanceNormalization({x}, flat_scale, flat_bias)",
+    "group": """{y}g = Reshape({x}, grouped) {y}n = InstanceNormalization({y}g, ones, zeros)
+        {y}s = Shape({x}) {y}u = Reshape({y}n, {y}s) {y}w = Mul({y}u, scale)
+        {y} = Add({y}w, bias)""",
+    "layer": "{y}m = ReduceMean<axes=[1]>({x}) {y}d = Sub({x}, {y}m) "
+    + OVER_CHANNELS.replace("{d}", "{y}d")
+    + "{y}w = Mul({y}u, scale) {y} = Add({y}w, bias)",
+    "rms": OVER_CHANNELS.replace("{d}", "{x}") + "{y} = Mul({y}u, scale)",
+}
+
+
+def network(body, channels=32, groups=4, shape="2,3,9,10", outputs="float[?,?,?,?] y", inputs=""):
+    """`body` between a first Conv, which gives `a`, and a last one, which reads `z`."""
+    text = f"""g (float[{shape}] x {inputs}) => ({outputs}) {{
+        a = Conv<pads=[1,1,1,1]>(x, first) {body} y = Conv(z, last) }}"""
+    column = (channels, 1, 1)
+    arrays = {"first": noise(channels, 3, 3, 3), "last": noise(8, channels, 1, 1)}
+    arrays |= {"mixing": noise(channels, channels, 1, 1) / channels**0.5}
+    arrays |= {"depthwise": noise(channels, 1, 3, 3), "slopes": noise(*column, seed=2)}
+    arrays |= {"scale": positive(*column), "bias": noise(*column)}
+    arrays |= {"flat_scale": positive(channels), "flat_bias": noise(channels)}
+    arrays |= {"grouped": [0, groups, -1], "ones": np.ones(groups), "zeros": np.zeros(groups)}
+    numbers = {"epsilon": 1e-5, "zero": 0.0, "half": 0.5, "one": 1.0, "root2": 2**0.5, "six": 6.0}
+    return parse(text, **arrays, **numbers)
+
+
+def step(table, name, x, y):
+    return table[name].format(x=x, y=y) + " "
+
+
+def ran(model, feeds=None, options=None, **keywords):
+    """Checks a Session's results, and returns how often it ran each op."""
+    feeds = feeds or feeds_for(model)
+    options = options or ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    with tempfile.TemporaryDirectory() as folder:
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        session = normonnx.Session(model, options, **keywords)
+        outputs = session.run(None, feeds)
+        events = json.loads(Path(session.end_profiling()).read_text())
+    assert [each.name for each in session.get_outputs()] == [o.name for o in model.graph.output]
+    assert_close(outputs, run(model, feeds), 3e-5)
+    return Counter(each["args"]["op_name"] for each in events if "kernel_time" in each["name"])
+
+
+def block(norm, before="none", after="none"):
+    text = step(ACTIVATIONS, before, "a", "b") + step(NORMS, norm, "b", "c")
+    return (text + step(ACTIVATIONS, after, "c", "z")).replace("b = Identity(a)", "b = Relu(a)")
+
+
+@needs_blocks
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("channels", [32, 20, 60])
+@pytest.mark.parametrize("shape", ["2,3,9,10", "N,3,H,W"])
+def test_a_norm_between_convolutions_changes_no_layout(norm, channels, shape):
+    counts = ran(network(block(norm, after="silu"), channels, shape=shape))
+    assert counts == {"Conv": 2, "SessionNorm": 1, "ReorderOutput": 1}
+
+
+@pytest.mark.parametrize("name", ["relu6", "elu", "prelu", "shared prelu", "hard-swish"])
+def test_the_activation_after(name):
+    counts = ran(network(block("group", after=name), channels=20))
+    assert counts.keys() <= {"Conv", "FusedConv", "SessionNorm", "ReorderOutput"}
+
+
+@pytest.mark.parametrize("name", ["elu", "prelu", "shared prelu", "silu", "gelu"])
+def test_the_activation_before(name):
+    counts = ran(network(block("instance", before=name), channels=20))
+    assert counts.keys() <= {"Conv", "SessionNorm", "ReorderOutput"}
+
+
+@pytest.mark.parametrize("name", ["relu", "silu", "prelu"])
+def test_a_residual_and_its_activation(name):
+    body = "b = Conv(a, mixing) " + step(NORMS, "group", "b", "c") + "d = Add(a, c) "
+    counts = ran(network(body + step(ACTIVATIONS, name, "d", "z")))
+    assert counts.keys() <= {"Conv", "SessionNorm", "ReorderOutput"}
+
+
+def test_a_residual_that_may_broadcast_stays_an_add():
+    body = step(NORMS, "instance", "a", "c") + "z = Add(c, r)"
+    model = network(body, shape="N,3,9,10", inputs=", float[M,32,9,10] r")
+    assert ran(model, {"x": noise(1, 3, 9, 10), "r": noise(3, 32, 9, 10)})["Add"] == 1
+
+
+@pytest.mark.parametrize("name", ["a", "b", "c"])
+def test_a_tensor_that_is_also_an_output_keeps_its_value(name):
+    ran(network(block("layer", "elu", "elu"), outputs=f"float[?,?,?,?] y, float[?,?,?,?] {name}"))
+
+
+@needs_blocks
+def test_two_norms_of_one_tensor_stay_apart():
+    body = step(NORMS, "instance", "a", "b") + step(NORMS, "rms", "a", "c") + "z = Mul(b, c)"
+    counts = ran(network(body))
+    assert (counts["SessionNorm"], counts["ReorderOutput"]) == (2, 1)
+
+
+@needs_blocks
+def test_parameters_that_are_computed_from_blocked_tensors():
+    body = """m = Conv(a, mixing) style = GlobalAveragePool(m)
+        n = InstanceNormalization(a, ones, zeros) s = Mul(n, style) z = Add(s, style)"""
+    assert ran(network(body, groups=32))["SessionNorm"] == 1
+
+
+def test_a_transpose_is_not_pushed_through_a_norm():
+    body = "t = Transpose<perm=[0,2,1,3]>(a) " + step(NORMS, "rms", "t", "n")
+    ran(network(body + "z = Transpose<perm=[0,2,1,3]>(n)", channels=16, shape="2,3,16,5"))
+
+
+@seeded(0.3)
+@given(data=st.data())
+def test_random_networks(data):
+    groups, group_size = data.draw(st.sampled_from([1, 2, 4])), data.draw(st.integers(2, 12))
+    channels, body, names = groups * group_size * 2, "", ["a"]
+    layers = {
+        "mixing": "{y} = Conv({x}, mixing)",
+        "depthwise": f"{{y}} = Conv<group={channels}, pads=[1,1,1,1]>({{x}}, depthwise)",
+        "pool": "{y} = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>({x})",
+    }
+    for number in range(data.draw(st.integers(1, 3))):
+        for table in layers, ACTIVATIONS, NORMS, None, ACTIVATIONS:
+            x, y = names[-1], f"t{number}_{len(names)}_"
+            if table:
+                body += step(table, data.draw(st.sampled_from(list(table))), x, y)
+            elif data.draw(st.booleans()):
+                body += f"{y} = Add({x}, {data.draw(st.sampled_from(names))}) "
+            else:
+                continue
+            names.append(y)
+    shape = data.draw(st.sampled_from(["2,3,9,10", "N,3,9,10", "N,3,H,W"]))
+    model = network(f"{body} z = Identity({names[-1]})", channels, groups, shape)
+    ran(model, feeds_for(model, H=11, W=7))
+
+
+@pytest.mark.parametrize("order", ["b, r", "r, b"])
+def test_the_residual_form_takes_the_bias_of_a_matmul(order):
+    text = f"""g (float[2,5,16] x, float[2,5,24] r) => (float[2,5,24] y, float[2,5,24] total) {{
+        m = MatMul(x, w) b = Add(bias, m) total = Add({order})
+        y = LayerNormalization(total, s, s) }}"""
+    counts = ran(parse(text, w=noise(16, 24), bias=noise(24), s=positive(24)))
+    assert counts == {"MatMul": 1, "SessionAddNorm": 1}
+
+
+def test_a_gelu_brings_its_bias_along():
+    text = "g (float[2,5,16] x) => (float[2,5,24] y) { m = MatMul(x, w) b = Add(m, bias) "
+    text += step(ACTIVATIONS, "gelu", "b", "c") + "y = LayerNormalization(c, s, s) }"
+    arrays = {"w": noise(16, 24), "bias": noise(24), "s": positive(24)}
+    counts = ran(parse(text, **arrays, root2=2**0.5, one=1.0, half=0.5))
+    assert counts == {"MatMul": 1, "SessionNorm": 1}
+
+
+def without_a_stand_in(model):
+    next(node for node in model.proto.graph.node if node.op_type == "Mul").ClearField("attribute")
+
+
+def with_a_stand_in_rewritten(model):
+    next(node for node in model.proto.graph.node if node.op_type == "Mul").op_type = "Add"
+
+
+def unloadable(model):
+    model.proto.graph.node[0].op_type = "Unheard"
+
+
+def failing(model):
+    raise ModelError("it cannot be optimized")
+
+
+@needs_blocks
+@pytest.mark.parametrize(
+    "surprise", [without_a_stand_in, with_a_stand_in_rewritten, unloadable, failing]
+)
+def test_a_surprise_from_the_runtime_leaves_the_plain_layout(monkeypatch, surprise):
+    def optimize(*arguments, **keywords):
+        result = runtime.optimized_by_runtime(*arguments, **keywords)
+        surprise(result)
+        return result
+
+    monkeypatch.setattr(prepare, "optimized_by_runtime", optimize)
+    assert ran(network(block("group")))["ReorderOutput"] == 2
+
+
+def test_the_callers_limits_on_optimizations_hold():
+    model = network(block("group"))
+    assert "ReorderOutput" not in ran(model, disabled_optimizers=["NchwcTransformer"])
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    assert "ReorderOutput" not in ran(model, options=options)
+
+
+def test_a_weight_of_the_callers_replaces_one_that_would_be_reordered():
+    model, weight = network(block("group")), noise(8, 32, 1, 1, seed=5)
+    value, options = ort.OrtValue.ortvalue_from_numpy(weight), ort.SessionOptions()
+    options.add_initializer("last", value)
+    outputs = normonnx.Session(model, options).run(None, feeds_for(model))
+    model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(weight, "last"))
+    assert_close(outputs, run(model, feeds_for(model)))
+
+
+def test_a_model_that_is_saved_holds_only_ops_of_the_format(tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    ran(network(block("group", after="elu")), options=options)
+    counts = op_counts(onnx.load(options.optimized_model_filepath))
+    assert (counts["GroupNorm"], counts["SessionNorm"]) == (1, 0)
+
+
+@needs_blocks
+def test_a_model_that_would_gain_nothing_is_loaded_once(monkeypatch):
+    monkeypatch.setattr(prepare, "optimized_by_runtime", None)
+    body = step(NORMS, "instance", "a", "b") + 'z = Pad<mode="reflect">(b, pads)'
+    model = network(body)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([0, 0, 1, 1] * 2), "pads"))
+    assert ran(model)["InstanceNorm"] == 1
