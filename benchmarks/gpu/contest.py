@@ -59,7 +59,9 @@ def _rotation(data: list[Tensor]) -> list[tuple[list[Tensor], list[Tensor]]]:
     """Enough inputs and outputs that each has left L2 by the time its turn comes again."""
     cache_bytes = torch.cuda.get_device_properties(data[0].device).L2_cache_size
     count = max(2, -(-_INPUTS_PER_L2 * cache_bytes // data[0].nbytes))
-    return [([t.clone() for t in data], [torch.empty_like(t) for t in data]) for _ in range(count)]
+    return [
+        ([t.clone() for t in data], [torch.empty_like(data[0]) for _ in data]) for _ in range(count)
+    ]
 
 
 def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
@@ -70,7 +72,7 @@ def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
 def _negate(sources: list[Tensor], targets: list[Tensor]) -> None:
     """A copy by a kernel. In a graph, _copy becomes a memcpy node, which may be the slower."""
     for source, target in zip(sources, targets, strict=True):
-        torch.neg(source, out=target)
+        torch.neg(source.expand_as(target), out=target)
 
 
 def _check(outputs: list[Tensor], expected: list[Tensor]) -> None:
@@ -99,8 +101,10 @@ def _through_ort(
     """Without a graph, so this includes the cost of a call to ORT."""
     import onnxruntime as ort
 
-    like_x = np.broadcast_to(np.zeros((), dtype_name), call.x.shape)
-    typed = {name: like_x for name in ("X", "residual") if name in call.inputs}
+    zero = np.zeros((), dtype_name)
+    typed = {
+        n: np.broadcast_to(zero, a.shape) for n, a in call.inputs.items() if n in ("X", "residual")
+    }
     options = ort.RunOptions()
     options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     binder = gpu.ort_on_gpu(user_compute_stream=str(torch.cuda.current_stream().cuda_stream))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
 import torch
 from kernels.cases import DEFAULTS, Call
 from torch import Tensor
@@ -34,6 +36,12 @@ def function_of(call: Call) -> Callable[..., list[Tensor]]:
 
 
 def _norm(call: Call) -> Callable[..., Tensor]:
+    if "ChannelsLast" in call.norm and "Response" not in call.norm:
+        inputs = call.inputs | {"X": np.moveaxis(call.x, -1, 1)}
+        first = _norm(replace(call, norm=call.norm.replace("ChannelsLast", ""), inputs=inputs))
+        return lambda x, *p: first(x.movedim(-1, 1), *p).movedim(1, -1).contiguous()
+    if "floor" in call.attributes:
+        return _guarded(call)
     groups = call.attributes.get("num_groups", call.x.shape[1])
 
     def group(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -49,9 +57,10 @@ def _norm(call: Call) -> Callable[..., Tensor]:
         "GroupNorm": group,
         "InstanceNorm": group,
         "AdaIN": group,
-        "ChannelsLastGroupNorm": lambda x, *p: (
-            group(x.movedim(-1, 1), *p).movedim(1, -1).contiguous()
+        "GlobalResponseNorm": lambda x, *p: _global_response(
+            x, (2, 3), 1, *(_per_channel(each, x) for each in p)
         ),
+        "ChannelsLastGlobalResponseNorm": lambda x, *p: _global_response(x, (1, 2), -1, *p),
         "LayerNorm": layer,
         "RMSNorm": lambda x, scale: torch.rms_norm(x, scale.shape, scale, _EPSILON),
         "WeightNorm": lambda x, scale: torch._weight_norm(x, scale),
@@ -61,6 +70,37 @@ def _norm(call: Call) -> Callable[..., Tensor]:
         "BatchInstanceNorm": _batch_instance,
         "SwitchableNorm": _switchable,
     }[call.norm.removeprefix("Add")]
+
+
+def _guarded(call: Call) -> Callable[..., Tensor]:
+    """PyTorch has no op with a floor or an offset."""
+    epsilon, floor, offset = (call.attributes[name] for name in ("epsilon", "floor", "offset"))
+    is_by_channel = "axes" not in call.attributes
+    groups = call.attributes.get("num_groups", call.x.shape[1])
+    axes = call.attributes.get("axes", [0, 2] if "BatchStats" in call.norm else [2])
+
+    def norm(x: Tensor, *parameters: Tensor) -> Tensor:
+        view = x.reshape(len(x), groups, -1) if is_by_channel else x
+        if call.norm == "L2Norm":
+            moment = view.square().sum(axes, keepdim=True)
+        elif "RMS" in call.norm:
+            moment = view.square().mean(axes, keepdim=True)
+        else:
+            moment, mean = torch.var_mean(view, axes, correction=0, keepdim=True)
+            view = view - mean
+        unit = (view / ((moment + epsilon).sqrt().clamp_min(floor) + offset)).view(x.shape)
+        scale, *bias = (_per_channel(each, x) if is_by_channel else each for each in parameters)
+        return torch.addcmul(bias[0], unit, scale) if bias else unit * scale
+
+    return norm
+
+
+def _global_response(
+    x: Tensor, spatial: tuple[int, ...], channels: int, scale: Tensor, bias: Tensor
+) -> Tensor:
+    lengths = torch.linalg.vector_norm(x, dim=spatial, keepdim=True)
+    response = lengths / (lengths.mean(channels, keepdim=True) + _EPSILON)
+    return torch.addcmul(bias, x, scale * response + 1)
 
 
 def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from kernels.cases import Case
 
 COPY, EAGER, COMPILED = "copy", "eager", "torch.compile"
+# Epsilon as a lower limit of the root, and outside it.
+_FLOOR = {"epsilon": 0.0, "floor": 1e-6, "offset": 0.0}
+_OFFSET = {"epsilon": 0.0, "floor": 0.0, "offset": 1e-6}
 
 
 @dataclass(frozen=True)
@@ -49,4 +52,19 @@ WORKLOADS = [
     Workload(Case("ChannelsLastGroupNorm", (2, 64, 64, 320), "Silu", {"num_groups": 32})),
     Workload(Case("LayerNorm", (32, 96, 56, 56), attributes={"axes": [1]})),
     Workload(Case("WeightNorm", (1024, 4608))),
+    Workload(
+        Case("AddLayerNorm", (32, 512, 1024), shapes={"residual": (512, 1024)}, wants_sum=True)
+    ),
+    Workload(Case("L2Norm", (16384, 4096), attributes=_FLOOR), {COPY: 0.9}),
+    Workload(Case("L2Norm", (1, 96, 256, 256), "Silu", {"axes": [1], **_FLOOR})),
+    Workload(Case("GlobalResponseNorm", (32, 384, 28, 28))),
+    Workload(Case("ChannelsLastGlobalResponseNorm", (32, 28, 28, 384))),
+    Workload(Case("GuardedLayerNorm", (16384, 4096), attributes=_OFFSET), {COPY: 0.9}),
+    Workload(Case("GuardedRMSNorm", (16384, 4096), attributes=_FLOOR), {COPY: 0.9}),
+    Workload(Case("GuardedAdaIN", (32, 64, 56, 56), attributes=_OFFSET)),
+    Workload(Case("GuardedGroupNorm", (2, 320, 64, 64), "", {"num_groups": 32, **_OFFSET})),
+    Workload(
+        Case("GuardedChannelsLastGroupNorm", (2, 64, 64, 320), "", {"num_groups": 32, **_FLOOR})
+    ),
+    Workload(Case("GuardedBatchStatsNorm", (32, 64, 56, 56), attributes=_OFFSET)),
 ]

@@ -1,10 +1,13 @@
 // Launches the kernels. Nothing here allocates or waits, so a call can be captured in a CUDA graph.
 #include <algorithm>
 #include <climits>
+#include <future>
 #include <stdexcept>
 #include <string>
 
 #include "common/backend.h"
+#include "common/c_api.h"
+#include "cuda/broadcast_sum.h"
 #include "cuda/columns.h"
 #include "cuda/partials.h"
 #include "cuda/segments.h"
@@ -13,6 +16,8 @@ namespace normonnx::cuda {
 namespace {
 
 using Kernel = void (*)(Arguments);
+
+constexpr int kSumBlocksPerMultiprocessor = 8;
 
 struct Grid {
   int64_t blocks;
@@ -75,12 +80,10 @@ const Device& current_device() {
   return device;
 }
 
-void launch(Kernel kernel, const Grid& grid, const Arguments& arguments, const Device& device,
+template <class KernelArguments>
+void launch(void (*kernel)(KernelArguments), const Grid& grid, const KernelArguments& arguments,
             void* stream) {
   if (grid.blocks > INT_MAX) throw std::runtime_error("X needs more blocks than a grid can have");
-  if (grid.shared_bytes > static_cast<size_t>(device.default_shared_bytes)) {
-    raise_shared_limit(kernel, device);
-  }
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
@@ -112,29 +115,76 @@ Kernel choose_kernel(const Problem& p, int width) {
   return kernel_of_type<float>(p.loop, width);
 }
 
+// The norm that is left once a broadcast sum has been written to `sum`, or else to Y.
+Problem without_broadcast(Problem p) {
+  if (p.broadcast) {
+    p.x = p.sum ? p.sum : p.y;
+    p.residual = nullptr;
+    p.sum = nullptr;
+    p.broadcast = nullptr;
+  }
+  return p;
+}
+
+void write_broadcast_sum(const Problem& p, const Device& device, void* stream) {
+  auto kernel = broadcast_sum_kernel<float>;
+  if (p.dtype == DType::Float16) kernel = broadcast_sum_kernel<Float16>;
+  if (p.dtype == DType::BFloat16) kernel = broadcast_sum_kernel<BFloat16>;
+  const int64_t blocks = std::min<int64_t>((p.size() + kSumThreads - 1) / kSumThreads,
+                                           device.multiprocessors * kSumBlocksPerMultiprocessor);
+  const SumArguments arguments{*p.broadcast, p.size(),   blocks * kSumThreads,
+                               p.x,          p.residual, p.sum ? p.sum : p.y};
+  launch(kernel, {blocks, kSumThreads, 1, 0}, arguments, stream);
+}
+
 size_t scratch_bytes(const Problem& problem) {
-  return plan_launch(with_best_loop(problem), current_device()).scratch_bytes;
+  return plan_launch(with_best_loop(without_broadcast(problem)), current_device()).scratch_bytes;
 }
 
 void run(const Problem& problem, const Resources& resources) {
-  if (problem.norm == Norm::L2 || problem.norm == Norm::GlobalResponse)
-    throw std::invalid_argument("there is no CUDA kernel");
-  if (problem.broadcast) throw std::invalid_argument("on CUDA, residual must have the shape of X");
-  const Problem p = with_best_loop(problem);
   const Device& device = current_device();
+  if (problem.broadcast) write_broadcast_sum(problem, device, resources.stream);
+  Problem p = with_best_loop(without_broadcast(problem));
   const Plan plan = plan_launch(p, device);
   const Scratch scratch = Scratch::in(resources.scratch, plan.combine.cells);
   const auto run_pass = [&](Pass pass, Kernel kernel, const Grid& grid) {
-    launch(kernel, grid, {p, plan, pass, scratch}, device, resources.stream);
+    launch(kernel, grid, Arguments{p, plan, pass, scratch}, resources.stream);
   };
   const Kernel kernel = choose_kernel(p, plan.width);
   const Grid grid{plan.blocks, plan.threads, plan.cluster_blocks, plan.shared_bytes};
+  if (grid.shared_bytes > static_cast<size_t>(device.default_shared_bytes)) {
+    raise_shared_limit(kernel, device);
+  }
   if (plan.strategy == Strategy::Split) {
     run_pass(Pass::Measure, kernel, grid);
     run_pass(Pass::Combine, combine_kernel,
              {plan.combine.blocks, kCombineThreads, 1, sizeof(CombineWorkspace)});
   }
+  if (p.norm == Norm::GlobalResponse) p.scale = p.bias = {};  // Combine has applied them.
   run_pass(plan.strategy == Strategy::Fused ? Pass::Fused : Pass::Apply, kernel, grid);
+}
+
+std::string version_text(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+// Empty if the kernels can run. It makes the device the calling thread's current one.
+std::string obstacle(int ordinal) {
+  try {
+    int driver = 0;
+    check(cudaDriverGetVersion(&driver));
+    if (driver == 0) return "there is no CUDA driver";
+    // Within one major version, an older driver runs a newer runtime.
+    if (driver / 1000 < CUDART_VERSION / 1000) {
+      return "the driver runs CUDA " + version_text(driver) + ", and the kernels were built with " +
+             version_text(CUDART_VERSION) + ". Update the driver, or build with an older nvcc";
+    }
+    check(cudaSetDevice(ordinal));
+    query_device(ordinal);  // Fails where the library has no code for the device.
+    return "";
+  } catch (const std::exception& error) {
+    return "the kernels cannot run on device " + std::to_string(ordinal) + ". " + error.what();
+  }
 }
 
 }  // namespace
@@ -143,4 +193,12 @@ void run(const Problem& problem, const Resources& resources) {
 const normonnx::Backend& normonnx::cuda_backend() {
   static const Backend backend{cuda::kProvider, Memory::Device, cuda::scratch_bytes, cuda::run};
   return backend;
+}
+
+// Why the kernels cannot run on a device, or null if they can. The text lasts until the next call.
+extern "C" NORMONNX_EXPORT const char* normonnx_cuda_obstacle(int ordinal) {
+  thread_local std::string text;
+  // On a thread of its own, so that the caller's current device stays as it is.
+  text = std::async(std::launch::async, normonnx::cuda::obstacle, ordinal).get();
+  return text.empty() ? nullptr : text.c_str();
 }

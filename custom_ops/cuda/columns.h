@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/activation.h"
+#include "cuda/staged_packs.h"
 #include "cuda/statistics.h"
-#include "cuda/strand.h"
 
 namespace normonnx::cuda {
 
@@ -31,14 +31,14 @@ class ColumnTile {
   NORMONNX_DEVICE void run() const {
     const int64_t row_packs = p_.inner / kWidth;
     const int64_t row = outer_ * p_.middle + first_row() + line_;
-    const Strand<T, kWidth> strand(a_, row * row_packs + first_column_ / kWidth + lane_,
-                                   lines_ * row_packs,
-                                   has_pack() ? (rows_ - line_ + lines_ - 1) / lines_ : 0);
-    strand.load();
-    if (a_.pass != Pass::Apply) measure(strand);
+    const StagedPacks<T, kWidth> staged(a_, row * row_packs + first_column_ / kWidth + lane_,
+                                        lines_ * row_packs,
+                                        has_pack() ? (rows_ - line_ + lines_ - 1) / lines_ : 0);
+    staged.load();
+    if (a_.pass != Pass::Apply) measure(staged);
     if (a_.pass == Pass::Measure) return;
     find_affines();
-    if (has_pack()) store(strand);
+    if (has_pack()) store(staged);
   }
 
  private:
@@ -73,23 +73,23 @@ class ColumnTile {
   }
 
   // Two passes over the staged rows. The second also corrects the rounding of the first.
-  NORMONNX_DEVICE void measure(const Strand<T, kWidth>& strand) const {
+  NORMONNX_DEVICE void measure(const StagedPacks<T, kWidth>& staged) const {
     Values pivots{};
     if (p_.is_centred()) {
-      sums()[thread_index()] = strand.sums();
+      sums()[thread_index()] = staged.sums();
       sync_block();  // The sums are written.
       for_own_columns([&](int c) { column(c).statistics.origin = sum_lines(sums(), c) / rows_; });
       sync_block();  // The pivots are written, and the sums are free.
       pivots = make_pack<float, kWidth>([&](int i) { return pack_column(i).statistics.origin; });
     }
-    const auto spreads = strand.spreads(pivots);
-    sums()[thread_index()] = spreads.sums;
-    squares()[thread_index()] = spreads.squares;
-    sync_block();  // The spreads are written.
+    const auto centred_sums = staged.centred_sums(pivots);
+    sums()[thread_index()] = centred_sums.sums;
+    squares()[thread_index()] = centred_sums.squares;
+    sync_block();  // The centred sums are written.
     for_own_columns([&](int c) {
-      const Spread spread{sum_lines(sums(), c), sum_lines(squares(), c)};
+      const CentredSums totals{sum_lines(sums(), c), sum_lines(squares(), c)};
       Statistics& own = column(c).statistics;
-      own = statistics_of(p_, p_.is_centred() ? own.origin : 0, rows_, spread);
+      own = statistics_of(p_, p_.is_centred() ? own.origin : 0, rows_, totals);
       if (a_.pass == Pass::Measure) a_.scratch.partials[cell(c) * plan_.chunks + chunk_] = own;
     });
   }
@@ -100,9 +100,7 @@ class ColumnTile {
   }
 
   // The other norms' parameters go by column.
-  NORMONNX_DEVICE bool has_row_parameters() const {
-    return p_.norm == Norm::Layer || p_.norm == Norm::Rms;
-  }
+  NORMONNX_DEVICE bool has_row_parameters() const { return p_.is_over_middle(); }
 
   NORMONNX_DEVICE void find_affines() const {
     if (a_.pass == Pass::Fused && p_.group_size > 1) sync_block();  // The statistics are written.
@@ -118,7 +116,7 @@ class ColumnTile {
     sync_block();  // The affines are written.
   }
 
-  NORMONNX_DEVICE void store(const Strand<T, kWidth>& strand) const {
+  NORMONNX_DEVICE void store(const StagedPacks<T, kWidth>& staged) const {
     Affine<float> maps[kWidth];
     NORMONNX_UNROLL
     for (int i = 0; i < kWidth; ++i) maps[i] = pack_column(i).affine;
@@ -126,7 +124,7 @@ class ColumnTile {
     const Slice scales = by_row ? Slice(p_.scale, outer_, first_row(), 1) : Slice(1);
     const Slice biases = by_row ? Slice(p_.bias, outer_, first_row(), 0) : Slice(0);
     with_activation<kWidth>(p_, [&](auto activate) {
-      strand.store(0, strand.count(), [&](int k, const Values& x) {
+      staged.store(0, staged.count(), [&](int k, const Values& x) {
         const float scale = scales.at(line_ + k * lines_), bias = biases.at(line_ + k * lines_);
         return activate(
             make_pack<float, kWidth>([&](int i) { return apply(maps[i], x[i]) * scale + bias; }));

@@ -22,13 +22,17 @@ class Members {
     return merge_parts(a_.plan.chunks, [&](int64_t chunk) { return partial(member, chunk); });
   }
 
-  // The terms that merge into the statistic: Switchable has one per cell, the others one per chunk.
+  // The terms that merge into the statistic: one per cell for a layer term, or else one per chunk.
   NORMONNX_DEVICE int64_t terms() const {
-    return a_.plan.combine.members * (is_switchable() ? 1 : a_.plan.chunks);
+    return a_.plan.combine.members * (a_.problem.has_layer_term() ? 1 : a_.plan.chunks);
   }
 
   NORMONNX_DEVICE Moments<float> term(int64_t index, float origin) const {
-    if (is_switchable()) {
+    if (a_.problem.norm == Norm::GlobalResponse) {
+      // The lengths are summed in m2. As means, an infinite one would merge into NaN.
+      return {1, 0, layer_term(a_.problem, of_cell(index).moments).mean};
+    }
+    if (a_.problem.has_layer_term()) {
       return layer_term(a_.problem, moments_from(origin, of_cell(index)));
     }
     return moments_from(origin, partial(index / a_.plan.chunks, index % a_.plan.chunks));
@@ -40,19 +44,22 @@ class Members {
 
   NORMONNX_DEVICE Affine<float> unit(int64_t member, const Statistics& merged) const {
     const Problem& p = a_.problem;
-    if (is_switchable()) return switchable_unit_of(p, member, of_cell(member), merged);
+    if (p.norm == Norm::Switchable) return switchable_unit_of(p, member, of_cell(member), merged);
+    if (p.norm == Norm::GlobalResponse) {
+      const Moments<float> lengths{1, merged.moments.m2 / merged.moments.count, 0};
+      // Its parameters are no scale and shift of a unit, so they go in here.
+      return channel_affine(p, statistic_, member, of_cell(member).moments, lengths);
+    }
     // BatchInstance is the one norm here that reads the channel, and its cells are planes.
     return unit_of(p, cell(member) % p.middle, merged);
   }
 
  private:
-  NORMONNX_DEVICE bool is_switchable() const { return a_.problem.norm == Norm::Switchable; }
-
   const Arguments& a_;
   const int64_t statistic_;
 };
 
-static NORMONNX_KERNEL(kCombineThreads, 1) void combine_kernel(const Arguments a) {
+NORMONNX_KERNEL(kCombineThreads, 1) void combine_kernel(const Arguments a) {
   const CombinePlan& plan = a.plan.combine;
   const int lane = thread_index() % plan.team;
   const int64_t statistic =

@@ -35,12 +35,6 @@ int power_of_two(int64_t wanted, int limit) {
   return power;
 }
 
-int element_bytes(const Problem& p) { return p.dtype == DType::Float32 ? 4 : 2; }
-
-bool has_stored_statistics(const Problem& p) {
-  return p.norm == Norm::Batch || p.norm == Norm::MeanOnly;
-}
-
 bool spans_outer(const Problem& p) {
   return p.loop == Loop::Planes && (p.norm == Norm::BatchStats || p.norm == Norm::Weight);
 }
@@ -52,7 +46,7 @@ int pack_width(const Problem& p) {
   const auto loadable = [&](const Parameter& parameter) {
     return p.loop != Loop::Rows || parameter.stride == 0 || aligned(parameter.data);
   };
-  const int width = kVectorBytes / element_bytes(p);
+  const int width = kVectorBytes / static_cast<int>(p.element_bytes());
   const bool fits = (p.loop == Loop::Rows ? p.middle : p.inner) % width == 0 && aligned(p.x) &&
                     aligned(p.y) && aligned(p.residual) && aligned(p.sum) && loadable(p.scale) &&
                     loadable(p.bias);
@@ -65,13 +59,13 @@ class Planner {
       : p_(p),
         device_(device),
         width_(pack_width(p)),
-        pack_bytes_(width_ * element_bytes(p)),
+        pack_bytes_(width_ * static_cast<int>(p.element_bytes())),
         chunk_bytes_(std::min<int64_t>(kChunkBytes, device.max_shared_bytes / 4)) {}
 
   Plan plan() const {
-    if (has_stored_statistics(p_)) return chunked(Strategy::ApplyOnly);
+    if (p_.has_stored_statistics()) return chunked(Strategy::ApplyOnly);
     const bool is_columns = p_.loop == Loop::Columns;
-    if (!spans_outer(p_) && p_.norm != Norm::Switchable) {
+    if (!spans_outer(p_) && !p_.has_layer_term()) {
       const std::optional<Plan> fused = is_columns ? fused_columns() : fused_segments();
       if (fused && fits(*fused) && !starves_device(*fused)) return *fused;
     }
@@ -110,7 +104,7 @@ class Planner {
   // A 16-bit row has four times its own bytes in scale and bias. Once those outgrow L1, L2 would
   // set the pace, so a block takes several rows, which read each line of them at the same time.
   int rows_sharing_parameters() const {
-    const int64_t row_bytes = p_.middle * element_bytes(p_);
+    const int64_t row_bytes = p_.middle * p_.element_bytes();
     const int64_t parameter_bytes = p_.middle * 4 * (p_.scale.stride + p_.bias.stride);
     if (p_.loop != Loop::Rows || parameter_bytes <= 2 * chunk_bytes_) return 1;
     const int64_t room = 2 * chunk_bytes_ * device_.max_cluster_blocks;
@@ -213,7 +207,8 @@ class Planner {
     CombinePlan plan{};
     plan.cells = cells;
     plan.spans_outer = spans_outer(p_);
-    plan.members = p_.norm == Norm::Switchable ? p_.middle : p_.group_size;
+    plan.members = p_.group_size;
+    if (p_.has_layer_term()) plan.members = p_.loop == Loop::Columns ? p_.inner : p_.middle;
     if (plan.spans_outer) plan.members = p_.outer;
     plan.statistics = cells / plan.members;
     plan.team = power_of_two(plan.members * chunks, kCombineThreads);
@@ -247,7 +242,7 @@ class Planner {
 Problem with_best_loop(Problem p) {
   const bool is_matrix = p.loop == Loop::Planes && p.inner == 1;
   // The columns loop has no Snake.
-  if (is_matrix && (spans_outer(p) || has_stored_statistics(p)) &&
+  if (is_matrix && (spans_outer(p) || p.has_stored_statistics()) &&
       p.activation != Activation::Snake) {
     p.loop = Loop::Columns;
     p.inner = p.middle;

@@ -7,7 +7,7 @@
 
 namespace normonnx::cuda {
 
-NORMONNX_DEVICE Spread shuffle_xor(const Spread& value, int mask) {
+NORMONNX_DEVICE CentredSums shuffle_xor(const CentredSums& value, int mask) {
   return {shuffle_xor(value.sum, mask), shuffle_xor(value.squares, mask)};
 }
 
@@ -18,7 +18,7 @@ NORMONNX_DEVICE Moments<float> shuffle_xor(const Moments<float>& value, int mask
 
 NORMONNX_DEVICE float merge(float a, float b) { return a + b; }
 
-NORMONNX_DEVICE Spread merge(const Spread& a, const Spread& b) {
+NORMONNX_DEVICE CentredSums merge(const CentredSums& a, const CentredSums& b) {
   return {a.sum + b.sum, a.squares + b.squares};
 }
 

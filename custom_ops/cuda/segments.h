@@ -3,8 +3,8 @@
 
 #include "cuda/activation.h"
 #include "cuda/reduce.h"
+#include "cuda/staged_packs.h"
 #include "cuda/statistics.h"
-#include "cuda/strand.h"
 
 namespace normonnx::cuda {
 
@@ -26,24 +26,25 @@ class SegmentChunk {
 
   NORMONNX_DEVICE void run() const {
     if (plan_.cluster_blocks > 1) arrive_in_cluster();
-    const Strand<T, kWidth> strand(a_, segment_ * plan_.length + first_pack() + lane_, plan_.lanes,
-                                   (packs_ - lane_ + plan_.lanes - 1) >> plan_.lane_bits);
+    const StagedPacks<T, kWidth> staged(a_, segment_ * plan_.length + first_pack() + lane_,
+                                        plan_.lanes,
+                                        (packs_ - lane_ + plan_.lanes - 1) >> plan_.lane_bits);
     if (kLoop == Loop::Rows && p_.residual) {
-      strand.load_with_residual(a_.pass == Pass::Measure ? nullptr : p_.sum);
+      staged.load_with_residual(a_.pass == Pass::Measure ? nullptr : p_.sum);
     } else {
-      strand.load();
+      staged.load();
     }
     Statistics statistics{};
-    if (a_.pass != Pass::Apply) statistics = measure(strand);
+    if (a_.pass != Pass::Apply) statistics = measure(staged);
     if (plan_.cluster_blocks > 1) statistics = merge_cluster(statistics);
     // Only now, because the spare teams of the last block must reach its barriers too.
     if (packs_ == 0) return;
     if (a_.pass == Pass::Measure) {
       if (lane_ == 0) a_.scratch.partials[segment_ * plan_.chunks + chunk_] = statistics;
     } else if constexpr (kLoop == Loop::Rows) {
-      store_row(strand, statistics);
+      store_row(staged, statistics);
     } else {
-      store_planes(strand, statistics);
+      store_planes(staged, statistics);
     }
   }
 
@@ -55,15 +56,15 @@ class SegmentChunk {
   }
 
   // Two passes over the staged chunk. The second also corrects the rounding of the first.
-  NORMONNX_DEVICE Statistics measure(const Strand<T, kWidth>& strand) const {
+  NORMONNX_DEVICE Statistics measure(const StagedPacks<T, kWidth>& staged) const {
     const int count = packs_ * kWidth;
     float pivot = 0;
     if (p_.is_centred()) {
-      pivot = reduce_team(total(strand.sums()), plan_.lanes, workspace().sums) / count;
+      pivot = reduce_team(total(staged.sums()), plan_.lanes, workspace().sums) / count;
     }
-    const auto spreads = strand.spreads(broadcast<kWidth>(pivot));
-    const Spread own{total(spreads.sums), total(spreads.squares)};
-    return statistics_of(p_, pivot, count, reduce_team(own, plan_.lanes, workspace().spreads));
+    const auto centred_sums = staged.centred_sums(broadcast<kWidth>(pivot));
+    const CentredSums own{total(centred_sums.sums), total(centred_sums.squares)};
+    return statistics_of(p_, pivot, count, reduce_team(own, plan_.lanes, workspace().centred_sums));
   }
 
   // Each block writes its statistics to all the others. If it read theirs instead, a second fenced
@@ -78,13 +79,14 @@ class SegmentChunk {
     return {origin, reduce_lanes(part, plan_.cluster_blocks)};
   }
 
-  NORMONNX_DEVICE void store_row(const Strand<T, kWidth>& strand, const Statistics& own) const {
+  NORMONNX_DEVICE void store_row(const StagedPacks<T, kWidth>& staged,
+                                 const Statistics& own) const {
     const Affine<float> unit = cell_unit(a_, segment_, 0, [&] { return own; });
     const Slice scales(p_.scale, segment_, first_pack() * kWidth, 1);
     const Slice biases(p_.bias, segment_, first_pack() * kWidth, 0);
     Values scale = broadcast<kWidth>(scales.at(0)), bias = broadcast<kWidth>(biases.at(0));
     with_activation<kWidth>(p_, [&](auto activate) {
-      strand.store(0, strand.count(), [&](int k, const Values& x) {
+      staged.store(0, staged.count(), [&](int k, const Values& x) {
         scales.load_if_varying(lane_ + k * plan_.lanes, scale);
         biases.load_if_varying(lane_ + k * plan_.lanes, bias);
         return activate(make_pack<float, kWidth>(
@@ -93,7 +95,8 @@ class SegmentChunk {
     });
   }
 
-  NORMONNX_DEVICE void store_planes(const Strand<T, kWidth>& strand, const Statistics& own) const {
+  NORMONNX_DEVICE void store_planes(const StagedPacks<T, kWidth>& staged,
+                                    const Statistics& own) const {
     const int64_t planes = a_.pass == Pass::Fused ? p_.group_size : 1;
     const int64_t sample = segment_ * planes / p_.middle;
     const int64_t channel = segment_ * planes - sample * p_.middle;
@@ -106,13 +109,13 @@ class SegmentChunk {
     // activation_of(channel) gives the function of a pack.
     const auto store = [&](auto activation_of) {
       NORMONNX_NO_UNROLL
-      for (int k = 0, end = 0; k < strand.count(); k = end) {
+      for (int k = 0, end = 0; k < staged.count(); k = end) {
         const unsigned plane = (first + k * plan_.lanes) / plane_packs;
         const unsigned last = ((plane + 1) * plane_packs - 1 - first) >> plan_.lane_bits;
-        end = last < static_cast<unsigned>(strand.count()) ? last + 1 : strand.count();
+        end = last < static_cast<unsigned>(staged.count()) ? last + 1 : staged.count();
         const Affine<float> map = with_parameters(unit, scales.at(plane), biases.at(plane));
         const auto activate = activation_of(channel + plane);
-        strand.store(k, end, [&](int, const Values& x) {
+        staged.store(k, end, [&](int, const Values& x) {
           return activate(make_pack<float, kWidth>([&](int i) { return apply(map, x[i]); }));
         });
       }

@@ -6,8 +6,8 @@
 namespace normonnx::cuda {
 
 NORMONNX_DEVICE Statistics statistics_of(const Problem& p, float pivot, int count,
-                                         const Spread& spread) {
-  return {pivot, moments_about<float>(0, count, p.is_centred() ? spread.sum : 0, spread.squares)};
+                                         const CentredSums& sums) {
+  return {pivot, moments_about<float>(0, count, p.is_centred() ? sums.sum : 0, sums.squares)};
 }
 
 // Statistics merge as moments from one origin.

@@ -7,7 +7,7 @@
 namespace normonnx::cuda {
 
 // Of distances from a pivot.
-struct Spread {
+struct CentredSums {
   float sum;
   float squares;
 };
@@ -21,7 +21,7 @@ struct Statistics {
 // Each reduction has its own slots, one per warp, so none needs a barrier after its reads.
 struct SegmentWorkspace {
   float sums[kMaxSegmentThreads / kWarpLanes];
-  Spread spreads[kMaxSegmentThreads / kWarpLanes];
+  CentredSums centred_sums[kMaxSegmentThreads / kWarpLanes];
   Statistics chunk_statistics[kMaxClusterTeams][kMaxClusterBlocks];  // Written by their blocks.
 };
 
@@ -45,7 +45,7 @@ inline size_t column_workspace_bytes(int threads, int lanes, int width) {
 
 // What Split passes from launch to launch.
 struct Scratch {
-  Affine<float>* units;  // Per cell: the map before scale and bias.
+  Affine<float>* units;  // Per cell: the map before scale and bias, or GlobalResponse's whole map.
   Statistics* partials;  // Per cell and chunk.
 
   static size_t bytes(int64_t cells, int64_t chunks) {

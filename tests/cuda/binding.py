@@ -1,5 +1,6 @@
 """Runs a Call through ONNX Runtime, on tensors at given addresses."""
 
+import numpy as np
 import onnxruntime as ort
 from kernels.cases import ONNX_TYPES
 from kernels.runners import make_model, make_node
@@ -23,7 +24,8 @@ class Binder:
 
     def bind(self, call, addresses, run_options=None):
         """A function that runs `call`. `addresses` holds those of its inputs, then its outputs."""
-        outputs = dict.fromkeys(("Y", "sum")[: call.output_count], call.x)
+        like_y = np.broadcast_to(np.zeros((), call.x.dtype), output_shape(call))
+        outputs = dict.fromkeys(("Y", "sum")[: call.output_count], like_y)
         session = self._session(call, outputs)
         binding = session.io_binding()
         for (name, array), address in zip((call.inputs | outputs).items(), addresses, strict=True):
@@ -39,6 +41,10 @@ class Binder:
                 make_model([node], declare(call.inputs), declare(outputs))
             )
         return self._sessions[key]
+
+
+def output_shape(call):
+    return np.broadcast_shapes(call.x.shape, call.inputs.get("residual", call.x).shape)
 
 
 def declare(arrays):

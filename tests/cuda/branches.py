@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from kernels.cases import AXES_NORMS, CHANNEL_NORMS, EVERY_OP, Case
+from kernels.cases import AXES_NORMS, CHANNEL_NORMS, EVERY_OP, Case, channel_axis, suffixes
 
 
 def of_every_norm(length):
@@ -13,9 +13,11 @@ def of_every_norm(length):
     """
     columns = 19 if length % 2 else 24
     for norm in CHANNEL_NORMS:
-        if norm == "ChannelsLastGroupNorm":
+        if channel_axis(norm) == -1:
             shape = (2, length // 16 + 1, 3 * columns)
-            yield Case(norm, shape, "Silu", {"num_groups": columns}, {"scale": (2, 3 * columns)})
+            suffix = "Silu" if "Silu" in suffixes(norm) else ""
+            shapes = {"scale": (2, 3 * columns)} if "Group" in norm else {}
+            yield Case(norm, shape, suffix, {"num_groups": columns}, shapes)
         elif norm == "GroupNorm":
             plane = length // 24 * 8 + length % 2
             yield Case(norm, (2, 6, plane), "Snake", {"num_groups": 2}, {"bias": (2, 6)})
@@ -25,7 +27,7 @@ def of_every_norm(length):
         yield Case(norm, (9, length), wants_sum=norm == "AddLayerNorm")
     yield Case("LayerNorm", (3, 3, length), shapes={"scale": (3, 1, length), "bias": (3, 1)})
     yield Case("WeightNorm", (2, 3, length), attributes={"axes": [0, 2]})
-    for norm in ("LayerNorm", "RMSNorm"):
+    for norm in ("LayerNorm", "RMSNorm", "L2Norm"):
         yield Case(norm, (2, length // 16 + 1, 3 * columns), attributes={"axes": [1]})
     for norm in ("BatchNorm", "BatchStatsNorm"):
         yield Case(norm, (length // 16 + 2, 3 * columns))
@@ -67,6 +69,12 @@ ON_H100 = {
         {"lanes": 5},
     ),
     "wide groups of columns": (Case("ChannelsLastGroupNorm", (2, 61, 136)), "columns split", {}),
+    "global response": (Case("GlobalResponseNorm", (2, 300, 56)), "planes split", {}),
+    "global response, channels last": (
+        Case("ChannelsLastGlobalResponseNorm", (2, 700, 384)),
+        "columns split",
+        {},
+    ),
     "a matrix": (Case("BatchNorm", (3, 4104)), "columns apply-only", {}),
 }
 

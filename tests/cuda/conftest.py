@@ -10,7 +10,8 @@ from .devices import H100, SMALL
 _TESTS_BY_BUILD = {
     "NORMONNX_EMULATED_LIBRARY": ["binding", "branches", "plan", "planted_bugs", "values"],
     "NORMONNX_GPU_LIBRARY": ["values"],
-    "NORMONNX_PTX": ["build"],
+    "NORMONNX_PROVIDER_LIBRARY": ["provider"],
+    "NORMONNX_PTX": ["build", "rivals"],
 }
 _WANTED = [
     name for build, names in _TESTS_BY_BUILD.items() if build in os.environ for name in names

@@ -38,7 +38,7 @@ class Emulator:
         """Binds the arrays where they lie, so that ASan knows where each one ends."""
         self.configure(device, **settings)
         if outputs is None:
-            outputs = [np.full_like(call.x, np.nan) for _ in range(call.output_count)]
+            outputs = call.blank_outputs()
         self.binder.bind(call, [array.ctypes.data for array in (*call.inputs.values(), *outputs)])()
         return outputs
 

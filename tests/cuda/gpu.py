@@ -41,7 +41,7 @@ def download(tensor):
 def tensors_of(call):
     """The inputs of `call`, and outputs full of NaN."""
     inputs = [upload(array) for array in call.inputs.values()]
-    return inputs, [torch.full_like(inputs[0], torch.nan) for _ in range(call.output_count)]
+    return inputs, list(map(upload, call.blank_outputs()))
 
 
 class Launch:

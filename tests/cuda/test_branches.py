@@ -91,7 +91,7 @@ def test_any_one_tensor_may_be_misaligned(emulator, case, dtype):
         shifted = replace(call, inputs=call.inputs | {name: misaligned(array)})
         assert_matches(call, emulator.run(shifted, H100))
     for index in range(call.output_count):
-        outputs = [np.full_like(call.x, np.nan) for _ in range(call.output_count)]
+        outputs = call.blank_outputs()
         outputs[index] = misaligned(outputs[index])
         assert_matches(call, emulator.run(call, H100, outputs))
 
@@ -102,6 +102,16 @@ def test_in_place(emulator, case, device):
     call, overwritten = case.call(), case.call()
     outputs = list(overwritten.inputs.values())[: call.output_count]
     assert_matches(call, emulator.run(overwritten, device, outputs))
+
+
+@pytest.mark.parametrize("smaller", ["X", "residual"])
+def test_a_broadcast_sum_in_place_and_split(emulator, smaller):
+    case = Case("AddLayerNorm", (2, 22_008), shapes={smaller: (22_008,)}, wants_sum=True)
+    call, overwritten = case.call(), case.call()
+    y, total = call.blank_outputs()
+    outputs = [y, overwritten.inputs["residual"]] if smaller == "X" else [overwritten.x, total]
+    assert_matches(call, emulator.run(overwritten, SMALL_AND_OLD, outputs))
+    assert emulator.last_plan().launches == 4
 
 
 def untouched(shape, dtype):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from kernels.c_api import KernelError
-from kernels.cases import AXES_NORMS, CHANNEL_NORMS, DTYPES, Case
+from kernels.cases import AXES_NORMS, CHANNEL_NORMS, DTYPES, Case, channel_axis
 
 from .devices import A100, H100, KIB, L4, T4
 from .emulation import without_data
@@ -24,7 +24,7 @@ def cases(draw):
     axes = [[2], [1, 2]] + [[0], [0, 2] if norm == "WeightNorm" else [1]] * (
         not norm.startswith("Add")
     )
-    channels = shape[-1 if "ChannelsLast" in norm else 1]
+    channels = shape[channel_axis(norm)]
     groups = math.gcd(channels, draw(st.sampled_from([1, 2, 3, 32, 720, channels])))
     return Case(norm, shape, attributes={"axes": draw(st.sampled_from(axes)), "num_groups": groups})
 

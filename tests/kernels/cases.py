@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import zlib
 from contextlib import suppress
@@ -47,8 +46,6 @@ SIGNATURES = {
 GUARDED = ["LayerNorm", "RMSNorm", "AdaIN", "GroupNorm", "ChannelsLastGroupNorm", "BatchStatsNorm"]
 for _norm in GUARDED:
     SIGNATURES[f"Guarded{_norm}"] = (SIGNATURES[_norm][0], f"{SIGNATURES[_norm][1]} floor offset")
-if "NORMONNX_EMULATED_LIBRARY" in os.environ:  # These are not tested on CUDA.
-    SIGNATURES = {n: s for n, s in SIGNATURES.items() if not re.search("L2|Response|Guarded", n)}
 AXES_NORMS = [norm for norm, (_, attributes) in SIGNATURES.items() if "axes" in attributes]
 COLUMN_NORMS = [norm for norm in AXES_NORMS if not re.search("Add|Weight", norm)]
 CHANNEL_NORMS = [norm for norm in SIGNATURES if norm not in AXES_NORMS]
@@ -373,4 +370,3 @@ STATISTICS = [
     Case("GlobalResponseNorm", (2, 20, 49)),
     Case("ChannelsLastGlobalResponseNorm", (2, 2500, 20)),
 ]
-STATISTICS = [case for case in STATISTICS if case.norm in SIGNATURES]

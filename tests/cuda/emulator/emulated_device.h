@@ -13,22 +13,26 @@
 #define NORMONNX_UNROLL
 #define NORMONNX_NO_UNROLL
 
-namespace normonnx::cuda {
-
-// So that an ORT without CUDA runs these kernels, through their own binding.
-constexpr const char* kProvider = "CPUExecutionProvider";
-
-#ifdef __aarch64__
-using Float16 = __fp16;  // GCC 12 has no _Float16 in C++ there.
-#else
-using Float16 = _Float16;
-#endif
-
-class BFloat16 {
+// With CUDA's names, so that each kernel has the symbol that nvcc gives it.
+class __half {
  public:
-  BFloat16() = default;
+  __half() = default;
+  explicit __half(float value) : value_(value) {}
+  explicit operator float() const { return value_; }
 
-  explicit BFloat16(float value) {
+ private:
+#ifdef __aarch64__
+  __fp16 value_;  // GCC 12 has no _Float16 in C++ there.
+#else
+  _Float16 value_;
+#endif
+};
+
+class __nv_bfloat16 {
+ public:
+  __nv_bfloat16() = default;
+
+  explicit __nv_bfloat16(float value) {
     uint32_t bits;
     std::memcpy(&bits, &value, sizeof bits);
     const uint32_t to_nearest_even = 0x7FFF + (bits >> 16 & 1);
@@ -45,6 +49,14 @@ class BFloat16 {
  private:
   uint16_t bits_;
 };
+
+namespace normonnx::cuda {
+
+// So that an ORT without CUDA runs these kernels, through their own binding.
+constexpr const char* kProvider = "CPUExecutionProvider";
+
+using Float16 = __half;
+using BFloat16 = __nv_bfloat16;
 
 inline int thread_index() { return emulator::thread_index(); }
 inline int block_index() { return emulator::block_index(); }

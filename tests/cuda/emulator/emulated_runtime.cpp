@@ -6,6 +6,7 @@
 
 #include "common/c_api.h"
 #include "cuda/arguments.h"
+#include "cuda/broadcast_sum.h"
 #include "scheduler.h"
 
 namespace emulator {
@@ -28,7 +29,7 @@ namespace {
 struct Runtime {
   Settings settings;
   int launches;
-  std::map<Kernel, int> shared_limits;
+  std::map<void*, int> shared_limits;
   normonnx::Problem last_problem;
   normonnx::cuda::Plan last_plan;
 };
@@ -37,7 +38,7 @@ std::mutex mutex;
 Runtime runtime;
 int ordinal = 0;
 
-cudaError_t check_launch(const Grid& grid, cudaStream_t on, Kernel kernel) {
+cudaError_t check_launch(const Grid& grid, cudaStream_t on, void* kernel) {
   const Settings& device = runtime.settings;
   const int limit =
       runtime.shared_limits.try_emplace(kernel, device.default_shared_bytes).first->second;
@@ -51,6 +52,21 @@ cudaError_t check_launch(const Grid& grid, cudaStream_t on, Kernel kernel) {
     return cudaErrorInvalidClusterSize;
   }
   return ++runtime.launches == device.failing_launch ? cudaErrorLaunchFailure : cudaSuccess;
+}
+
+template <class Arguments>
+cudaError_t launch(const cudaLaunchConfig_t& config, void (*kernel)(Arguments),
+                   const Arguments& arguments) {
+  const Grid grid{config.gridDim.x, config.numAttrs ? config.attrs->val.clusterDim.x : 1,
+                  config.blockDim.x, config.dynamicSmemBytes};
+  const cudaError_t error = check_launch(grid, config.stream, reinterpret_cast<void*>(kernel));
+  const Settings& settings = runtime.settings;
+  if (error == cudaSuccess && !settings.plans_only) {
+    const Schedule schedule{settings.backwards != 0, settings.architecture >= 80,
+                            static_cast<unsigned>(settings.edge_clusters)};
+    run_grid(grid, schedule, [&] { kernel(arguments); });
+  }
+  return error;
 }
 
 }  // namespace
@@ -70,6 +86,13 @@ const char* cudaGetErrorString(cudaError_t error) {
                                    "unspecified launch failure"};
   return texts[error];
 }
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 
 cudaError_t cudaGetDevice(int* device) {
   *device = emulator::ordinal;
@@ -92,7 +115,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, emulator::Kern
 cudaError_t cudaFuncSetAttribute(emulator::Kernel kernel, cudaFuncAttribute, int value) {
   const std::lock_guard lock(emulator::mutex);
   if (value > runtime.settings.max_shared_bytes) return cudaErrorInvalidValue;
-  runtime.shared_limits[kernel] = value;
+  runtime.shared_limits[reinterpret_cast<void*>(kernel)] = value;
   return cudaSuccess;
 }
 
@@ -105,17 +128,15 @@ cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, emulator::Kernel,
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, emulator::Kernel kernel,
                                const normonnx::cuda::Arguments& arguments) {
   const std::lock_guard lock(emulator::mutex);
-  const emulator::Grid grid{config->gridDim.x,
-                            config->numAttrs ? config->attrs->val.clusterDim.x : 1,
-                            config->blockDim.x, config->dynamicSmemBytes};
-  if (const cudaError_t error = emulator::check_launch(grid, config->stream, kernel)) return error;
   runtime.last_problem = arguments.problem;
   runtime.last_plan = arguments.plan;
-  const emulator::Settings& settings = runtime.settings;
-  const emulator::Schedule schedule{settings.backwards != 0, settings.architecture >= 80,
-                                    static_cast<unsigned>(settings.edge_clusters)};
-  if (!settings.plans_only) emulator::run_grid(grid, schedule, [&] { kernel(arguments); });
-  return cudaSuccess;
+  return emulator::launch(*config, kernel, arguments);
+}
+
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, emulator::SumKernel kernel,
+                               const normonnx::cuda::SumArguments& arguments) {
+  const std::lock_guard lock(emulator::mutex);
+  return emulator::launch(*config, kernel, arguments);
 }
 
 extern "C" {

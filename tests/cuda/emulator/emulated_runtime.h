@@ -5,7 +5,10 @@
 
 namespace normonnx::cuda {
 struct Arguments;
-}
+struct SumArguments;
+}  // namespace normonnx::cuda
+
+#define CUDART_VERSION 13000
 
 enum cudaError_t {
   cudaSuccess,
@@ -52,6 +55,7 @@ struct cudaLaunchConfig_t {
 namespace emulator {
 
 using Kernel = void (*)(normonnx::cuda::Arguments);
+using SumKernel = void (*)(normonnx::cuda::SumArguments);
 
 // The only stream that takes launches. It is not the default stream.
 cudaStream_t stream();
@@ -59,7 +63,9 @@ cudaStream_t stream();
 }  // namespace emulator
 
 const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, emulator::Kernel kernel);
 cudaError_t cudaFuncSetAttribute(emulator::Kernel kernel, cudaFuncAttribute attribute, int value);
@@ -67,3 +73,5 @@ cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, emulator::Kernel k
                                                  const cudaLaunchConfig_t* config);
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, emulator::Kernel kernel,
                                const normonnx::cuda::Arguments& arguments);
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, emulator::SumKernel kernel,
+                               const normonnx::cuda::SumArguments& arguments);

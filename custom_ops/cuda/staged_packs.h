@@ -14,18 +14,18 @@
 namespace normonnx::cuda {
 
 template <class T, int kWidth>
-class Strand {
+class StagedPacks {
  public:
   using Packed = Pack<T, kWidth>;
   using Values = Floats<kWidth>;
 
-  struct Spreads {
+  struct PackSums {
     Values sums;
     Values squares;
   };
 
   // `first` and `step` count packs from the start of X.
-  NORMONNX_DEVICE Strand(const Arguments& a, int64_t first, int64_t step, int count)
+  NORMONNX_DEVICE StagedPacks(const Arguments& a, int64_t first, int64_t step, int count)
       : p_(a.problem),
         staged_(reinterpret_cast<Packed*>(shared_memory() + a.plan.workspace_bytes) +
                 thread_index()),
@@ -63,19 +63,19 @@ class Strand {
     return sums;
   }
 
-  NORMONNX_DEVICE Spreads spreads(const Values& pivots) const {
-    Spreads spreads{};
+  NORMONNX_DEVICE PackSums centred_sums(const Values& pivots) const {
+    PackSums totals{};
     NORMONNX_NO_UNROLL
     for (int k = 0; k < count_; ++k) {
       const Values x = values(k);
       NORMONNX_UNROLL
       for (int i = 0; i < kWidth; ++i) {
         const float distance = x[i] - pivots[i];
-        spreads.sums[i] += distance;
-        spreads.squares[i] += distance * distance;
+        totals.sums[i] += distance;
+        totals.squares[i] += distance * distance;
       }
     }
-    return spreads;
+    return totals;
   }
 
   // Stores map(k, values of pack k) to Y, for k from `begin` up to `end`.
