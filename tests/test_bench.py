@@ -28,6 +28,14 @@ def test_the_command_on_a_model_without_norms(tmp_path):
     assert "time in norms" in command(*arguments)[1]
 
 
+def test_a_long_list_of_inputs_is_summed_up(tmp_path):
+    names = [f"past{index}" for index in range(60)]
+    inputs = ", ".join(f"float[2] {name}" for name in names)
+    text = f"g (float[1] x, {inputs}) => (float[2] y) {{ y = Sum(x, {', '.join(names)}) }}"
+    onnx.save(parse(text), path := tmp_path / "model.onnx")
+    assert "x (1,), past0 and 59 more (2,)." in command("bench", path, "--seconds", "0.001")[1]
+
+
 @pytest.mark.parametrize("options", [{"threads": -1}, {"seconds": 0}, {"inputs": {"z": 1}}])
 def test_bad_options(options):
     with pytest.raises(normonnx.InputError):

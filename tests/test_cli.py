@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import onnx
@@ -67,6 +69,34 @@ def test_bad_usage():
     status, _, errors = command("optimize", "a.onnx", "-o", "b.onnx", "--target", "fastest")
     assert status == 2
     assert "kernels" in errors
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("validate", "missing.onnx"),
+        ("inspect", "missing.onnx"),
+        ("optimize", "missing.onnx", "--target", "fastest"),
+        ("bench",),
+    ],
+)
+def test_with_json_an_error_is_json_too(arguments):
+    status, printed, errors = command(*arguments, "--json")
+    assert status == 2
+    assert json.loads(printed)["error"] in errors
+
+
+def test_version():
+    assert command("--version") == (0, f"normonnx {metadata.version('normonnx')}\n", "")
+
+
+def test_a_stream_that_cannot_encode_a_name(tmp_path):
+    model = normonnx.export("layer", (2, 4))
+    model.graph.node[0].name = "ε"
+    onnx.save(model, path := tmp_path / "model.onnx")
+    script = [sys.executable, "-m", "normonnx", "validate", path]
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert rb"\u03b5" in subprocess.run(script, env=environment, capture_output=True).stdout
 
 
 def test_help_imports_nothing_heavy():

@@ -17,6 +17,7 @@ import numpy as np
 from normonnx.api.optimize import optimize
 from normonnx.choices import Target
 from normonnx.errors import InputError
+from normonnx.execute.library import NO_LIBRARY, has_library
 from normonnx.execute.ort import open_session, quiet_options, translating_errors
 from normonnx.execute.timing import time_interleaved
 from normonnx.graph.graph import Graph
@@ -51,6 +52,7 @@ class Version:
 class Benchmark:
     versions: list[Version]
     shapes: dict[str, tuple[int, ...]]
+    notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -71,7 +73,8 @@ def bench(
     if not 0 < seconds < math.inf:
         raise InputError(f"seconds must be a positive number, not {seconds}")
     models = {"original": load(model)}
-    feeds = next(iter(read_feeds(models["original"], inputs, shapes, seed, varied=False)))
+    given = read_feeds(models["original"], inputs, shapes, seed, varied=False)
+    feeds = next(iter(given))
     for target in (Target.STANDARD, Target.KERNELS):
         models[target.value] = optimize(models["original"], target=target).stored
     with translating_errors("ONNX Runtime cannot run the model"):
@@ -86,7 +89,10 @@ def bench(
         Version(name, each.median, each.spread, each.calls, before / each.median, shares[name])
         for name, each in timings.items()
     ]
-    return Benchmark(versions, {name: np.shape(value) for name, value in feeds.items()})
+    notes = list(given.notes)
+    if not has_library():
+        notes.append(f"`kernels` ran as function bodies, because {NO_LIBRARY}")
+    return Benchmark(versions, {name: np.shape(value) for name, value in feeds.items()}, notes)
 
 
 def _norm_share(model: Model, feeds: Feeds, threads: int) -> float:

@@ -1,29 +1,36 @@
-"""Validating a model: two checks in each runtime, and one against the model's original."""
+"""Validating a model: in each runtime, against its original, and in float16."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from normonnx.choices import Runtime
 from normonnx.errors import InputError, ModelError
-from normonnx.execute.compare import Check, Status, worse
+from normonnx.execute.compare import Check, Status
+from normonnx.execute.library import NO_LIBRARY, has_library
+from normonnx.execute.ort import uses_kernels
 from normonnx.execute.runners import Runner, runner_for
 from normonnx.execute.taps import Subject
 from normonnx.files import Sources
 from normonnx.graph.load import ModelSource, files_of, load
-from normonnx.progress import track
-from normonnx.validation.against import compare_models, require_same_interface
+from normonnx.validation.against import common_inputs, compare_models
+from normonnx.validation.expected import compare_expected
+from normonnx.validation.float16 import LOW_HEADROOM, Float16Checks, squares_in_float16
 from normonnx.validation.generate import InputShapes
-from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
-from normonnx.validation.oracles import Oracle
-from normonnx.validation.outputs import BaselineOutputs, OutputComparison
+from normonnx.validation.inputs import FeedSet, FeedSource, read_expected, read_feeds
+from normonnx.validation.oracles import ReferenceOracle, lacks_epsilon
+from normonnx.validation.outputs import BaselineOutputs, OutputComparison, run_all
+from normonnx.validation.overflow import overflowing_outputs
 from normonnx.validation.per_norm import NormChecks
-from normonnx.validation.report import ValidationReport, Verdict
+from normonnx.validation.report import OUTPUT, ValidationReport, Verdict, grouped
+from normonnx.validation.signature import inputs_of
 
 _GENERATED_HINT = " (The inputs were generated. If they are the cause, give shapes or real inputs.)"
+_FLOAT16 = "float16"
 
 
 def validate(
@@ -31,18 +38,25 @@ def validate(
     *,
     against: ModelSource | None = None,
     runtimes: str | Iterable[str] = Runtime.ORT_CPU,
+    precision: str | None = None,
     inputs: FeedSource = None,
+    expected: FeedSource = None,
     shapes: InputShapes | None = None,
     seed: int = 0,
     tolerance: float | None = None,
+    strict: bool = False,
 ) -> ValidationReport:
     """Check each norm against the float64 reference, and the outputs against a baseline.
 
-    A failed check is in the report, and raises nothing. `tolerance` is a share of a tensor's
-    largest value, in place of the one that follows from its type and conditioning.
+    A failed check is in the report, and raises nothing. `precision="float16"` also computes each
+    norm in that type. `expected` holds the outputs that the framework gave for `inputs`.
+    `tolerance` is a share of a tensor's largest value, in place of the one that follows from its
+    type and conditioning. With `strict`, warnings fail, and so does whatever was not compared.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance must be a finite number, 0 or more, not {tolerance}")
+    if precision not in (None, _FLOAT16):
+        raise InputError(f"unknown precision {precision!r}; there is only {_FLOAT16}")
     chosen = list(map(Runtime, [runtimes] if isinstance(runtimes, str) else runtimes))
     if not chosen:
         raise InputError("no runtime was given")
@@ -50,60 +64,112 @@ def validate(
     subject = Subject(load(model))
     norms = NormChecks(subject.graph, tolerance)
     original = None if against is None else Subject(load(against))
-    if original:
-        require_same_interface(original.model, subject.model)
+    signature = (
+        common_inputs(original.model, subject.model) if original else inputs_of(subject.model)
+    )
+    if expected is not None and inputs is None and signature.required:
+        raise InputError("expected outputs need the inputs that they were computed from")
     # Generated inputs suit the original, so that a model which takes less than that is caught.
     feeds = read_feeds((original or subject).model, inputs, shapes, seed)
+    feeds = replace(feeds, signature=signature)
+    saved = read_expected(subject.model, expected, feeds)
 
     verdicts = [compare_models(original, subject, feeds, tolerance)] if original else []
-    warnings: dict[Oracle, str] = {}
-    expected: BaselineOutputs | ModelError
-    try:
-        expected = BaselineOutputs(subject, feeds)
-    except ModelError as error:
-        expected = error
-    for name, runner in runners.items():
+    run = _Run(subject, norms, feeds, saved, tolerance)
+    verdicts += [run.in_runtime(name, runner) for name, runner in runners.items()]
+    halved = run.in_float16(everywhere=precision is not None)
+    if precision or halved.checks:
+        verdicts.append(halved)
+    for verdict in verdicts:
+        if verdict.error and inputs is None:
+            verdict.error += _GENERATED_HINT
+
+    notes = [*feeds.notes, *saved.notes]
+    if uses_kernels(subject.model) and not has_library():
+        notes.append(f"the custom ops ran as their function bodies, because {NO_LIBRARY}")
+    return ValidationReport(
+        os.fspath(model) if isinstance(model, str | os.PathLike) else "the model",
+        list(feeds.sources),
+        verdicts,
+        grouped(_warnings(norms, halved)),
+        notes,
+        strict,
+        files_of(subject.model)
+        | files_of(original and original.model)
+        | Sources.of(inputs, expected),
+    )
+
+
+class _Run:
+    """The checks of one model on its feeds, which share the baseline's outputs."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        norms: NormChecks,
+        feeds: FeedSet,
+        saved: FeedSet,
+        tolerance: float | None,
+    ) -> None:
+        self._subject, self._norms, self._tolerance = subject, norms, tolerance
+        self._feeds, self._saved = feeds, saved
+        self._baseline, self._why_no_baseline = None, ""
+        try:
+            self._baseline = BaselineOutputs(subject, feeds)
+        except ModelError as error:
+            self._why_no_baseline = f"there is no baseline: {error}"
+
+    def in_runtime(self, name: str, runner: Runner) -> Verdict:
         verdict = Verdict(name)
         try:
-            verdict.outputs = _outputs(expected, subject, runner, feeds, tolerance)
-            verdict.norms = _norms(norms, runner, feeds, warnings)
+            found = run_all(self._subject, runner, self._feeds, "Running the model")
+            if self._baseline:
+                outputs = OutputComparison(
+                    self._baseline, self._subject, runner, found, self._tolerance
+                )
+                verdict.outputs = outputs.in_runtime()
+            else:
+                missing = Check("", OUTPUT, Status.NOT_COMPARABLE, cause=self._why_no_baseline)
+                verdict.outputs = [
+                    replace(missing, name=each) for each in self._saved.signature.tensors
+                ]
+            checks = compare_expected(found, self._saved, self._baseline, self._tolerance)
+            verdict.outputs = [*verdict.outputs, *checks]
+            verdict.is_conclusive = not any(
+                c.error and c.status is Status.NOT_COMPARABLE for c in checks
+            )
+            verdict.norms = self._norms.run(runner, self._feeds)
         except ModelError as error:
-            verdict.error = f"{error}{_GENERATED_HINT if inputs is None else ''}"
-        verdicts.append(verdict)
-    label = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
-    sources = files_of(subject.model) | files_of(original and original.model) | Sources.of(inputs)
-    return ValidationReport(label, list(feeds.sources), verdicts, list(warnings.values()), sources)
+            verdict.error = str(error)
+            verdict.norms = [
+                each.unchecked("the model did not run") for each in self._norms.oracles
+            ]
+        return verdict
+
+    def in_float16(self, everywhere: bool) -> Verdict:
+        """Every norm in float16, or else only what the model itself has in float16."""
+        verdict = Verdict(_FLOAT16)
+        oracles = [each for each in self._norms.oracles if everywhere or squares_in_float16(each)]
+        try:
+            if oracles:
+                checks = Float16Checks(self._subject.graph, oracles, everywhere, self._tolerance)
+                verdict.norms = checks.run(self._feeds)
+        except ModelError as error:
+            verdict.error = str(error)
+            verdict.norms = [each.unchecked("the model did not run") for each in oracles]
+        if self._baseline and not verdict.failures:
+            # The model ran, so an error here is one of the changes made to it.
+            with suppress(ModelError):
+                inner = {node for each in oracles for node in each.nodes[:-1]}
+                verdict.outputs = overflowing_outputs(self._baseline, inner)
+        return verdict
 
 
-def _outputs(
-    expected: BaselineOutputs | ModelError,
-    subject: Subject,
-    runner: Runner,
-    feeds: FeedSet,
-    tolerance: float | None,
-) -> list[Check]:
-    if isinstance(expected, BaselineOutputs):
-        return OutputComparison(expected, subject, runner, tolerance).in_runtime()
-    # With no baseline, the runtime must still be able to run the untouched model.
-    runner(subject.model)(next(iter(feeds)))
-    return [
-        Check(info.name, "output", Status.NOT_COMPARABLE, cause=f"there is no baseline: {expected}")
-        for info in subject.model.proto.graph.output
-    ]
-
-
-def _norms(
-    norms: NormChecks, runner: Runner, feeds: FeedSet, warnings: dict[Oracle, str]
-) -> list[Check]:
-    """The worst check of each norm. Adds to the warnings."""
-    if not norms.oracles:
-        return []
-    run = runner(norms.model)
-    worst: list[Check] = []
-    for label in track(feeds.sources, "Running the norms"):
-        given = feeds.read(label)
-        checks, cautions = norms.judge(given, run(given))
-        checks = [replace(check, feeds=label) for check in checks]
-        worst = list(map(worse, worst or checks, checks))
-        warnings |= cautions
-    return worst
+def _warnings(norms: NormChecks, halved: Verdict) -> Iterator[tuple[str, str, str]]:
+    for oracle in norms.oracles:
+        if isinstance(oracle, ReferenceOracle) and lacks_epsilon(oracle.match):
+            yield "it has no ε, so constant input gives NaN", oracle.name, oracle.kind
+    for check in halved.norms:
+        if check.status is Status.PASSED and (check.headroom or math.inf) < LOW_HEADROOM:
+            text = f"it has less than {LOW_HEADROOM}× headroom in float16, and may overflow"
+            yield text, check.name, f"{check.headroom:.3g}×"

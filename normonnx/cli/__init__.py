@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import sys
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from normonnx.cli import bench, calibrate, demo, export, info, optimize, validate
-from normonnx.cli.common import say
+from normonnx.cli.common import BAD_INPUT, CHECK_FAILED, print_json, say
 from normonnx.errors import NormOnnxError, ValidationError
 
-CHECK_FAILED, BAD_INPUT = 1, 2
+# Typer has no public name for it.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     help="Find, fold, fuse, export and validate normalization layers in ONNX models.",
@@ -30,9 +33,42 @@ app.command("demo")(demo.command)
 app.command("info")(info.command)
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib import metadata
+
+        print(f"normonnx {metadata.version('normonnx')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
+    # On Windows, a redirected stream cannot encode ε or a node's name.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    as_json = "--json" in sys.argv[1:]
     try:
-        app(prog_name="normonnx")
+        # Standing alone, Typer prints a usage error by itself.
+        sys.exit(app(prog_name="normonnx", standalone_mode=not as_json) or 0)
+    except _UsageError as error:
+        _fail(error.format_message(), "UsageError", BAD_INPUT, as_json)
     except NormOnnxError as error:
-        say(f"error: {' '.join(str(error).splitlines())}", stderr=True)
-        sys.exit(CHECK_FAILED if isinstance(error, ValidationError) else BAD_INPUT)
+        status = CHECK_FAILED if isinstance(error, ValidationError) else BAD_INPUT
+        _fail(str(error), type(error).__name__, status, as_json)
+
+
+def _fail(message: str, kind: str, status: int, as_json: bool) -> NoReturn:
+    message = " ".join(message.splitlines())
+    if as_json:
+        print_json({"error": message, "type": kind, "passed": False})
+    say(f"error: {message}", stderr=True)
+    sys.exit(status)

@@ -10,6 +10,8 @@ from normonnx.cli.common import AsJson, ModelPath, print_json, print_table, say
 from normonnx.cli.feeds import Inputs, Seed, ShapeTexts, parse_shapes
 from normonnx.progress import showing_progress
 
+_MOST_INPUTS = 5
+
 
 def command(
     model: ModelPath,
@@ -43,5 +45,23 @@ def command(
         for each in result.versions
     )
     print_table(("version", "median", "spread", "runs", "speed-up", "time in norms"), rows)
-    shown = ", ".join(f"{name} {dims}" for name, dims in result.shapes.items())
-    say(f"Inputs: {shown or 'none'}. The spread is the interquartile range.")
+    say(f"Inputs: {_summed_up(result.shapes) or 'none'}. The spread is the interquartile range.")
+    for note in result.notes:
+        say(f"note: {note}")
+
+
+def _summed_up(shapes: dict[str, tuple[int, ...]]) -> str:
+    """A decoder has dozens of inputs of one shape."""
+    if len(shapes) <= _MOST_INPUTS:
+        return ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    names: dict[tuple[int, ...], list[str]] = {}
+    for name, shape in shapes.items():
+        names.setdefault(shape, []).append(name)
+    groups = list(names.items())
+    parts = [
+        f"{first} and {len(rest)} more {shape}" if rest else f"{first} {shape}"
+        for shape, (first, *rest) in groups[:_MOST_INPUTS]
+    ]
+    if others := sum(len(each) for _, each in groups[_MOST_INPUTS:]):
+        parts.append(f"{others} of other shapes")
+    return ", ".join(parts)

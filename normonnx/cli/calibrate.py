@@ -13,7 +13,7 @@ from normonnx.progress import showing_progress
 
 def command(
     model: ModelPath,
-    data: Annotated[Path, typer.Option(metavar="DIR", help="A folder of .npz batches.")],
+    data: Annotated[Path, typer.Option(metavar="DIR", help="A folder of .npz or .npy batches.")],
     output: OutputPath,
     as_json: AsJson = False,
 ) -> None:

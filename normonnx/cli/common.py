@@ -17,6 +17,7 @@ ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file."
 OutputPath = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
+CHECK_FAILED, BAD_INPUT = 1, 2
 _WIDTH_IN_A_PIPE = 1000
 
 

@@ -14,7 +14,7 @@ Inputs = Annotated[
     typer.Option(
         "--inputs",
         metavar="FEEDS",
-        help="An .npz file, or a folder of those or of test_data_set_* folders. "
+        help="An .npz or .npy file, or a folder of those or of test_data_set_* folders. "
         "Without it, inputs are generated.",
     ),
 ]

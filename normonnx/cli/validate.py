@@ -9,9 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from normonnx.choices import Runtime
-from normonnx.cli.common import AsJson, ModelPath, print_json, print_table, say
+from normonnx.cli.common import (
+    BAD_INPUT,
+    CHECK_FAILED,
+    AsJson,
+    ModelPath,
+    print_json,
+    print_table,
+    say,
+)
 from normonnx.cli.feeds import Inputs, Seed, ShapeTexts, parse_shapes
-from normonnx.errors import ModelError, ValidationError
 from normonnx.progress import showing_progress
 
 if TYPE_CHECKING:
@@ -19,7 +26,7 @@ if TYPE_CHECKING:
     from normonnx.validation.report import ValidationReport, Verdict
 
 _STYLES = {"passed": None, "failed": "red", "not comparable": "yellow", "cannot run": "red"}
-_MOST_ROWS, _MOST_NOTES = 20, 5
+_MOST_ROWS, _MOST_FINDINGS = 20, 5
 
 
 def command(
@@ -30,7 +37,17 @@ def command(
     runtime: Annotated[
         list[Runtime] | None, typer.Option(help="May be repeated. The default is ort-cpu.")
     ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="float16", help="Also compute each norm in this type, and give its headroom."
+        ),
+    ] = None,
     inputs: Inputs = None,
+    expected: Annotated[
+        Path | None,
+        typer.Option(metavar="OUTPUTS", help="The framework's outputs, in the forms of --inputs."),
+    ] = None,
     shape: ShapeTexts = None,
     seed: Seed = 0,
     tolerance: Annotated[
@@ -40,6 +57,9 @@ def command(
             "follows the type and the conditioning."
         ),
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail on warnings, and on what was not compared.")
+    ] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a page with charts too.")
     ] = None,
@@ -54,30 +74,30 @@ def command(
 
     if html:
         require_writable(html)
-        require_writable(html, files_of(model) | files_of(against) | Sources.of(inputs))
+        require_writable(html, files_of(model) | files_of(against) | Sources.of(inputs, expected))
     with showing_progress():
         report = validate(
             model,
             against=against,
             runtimes=runtime or [Runtime.ORT_CPU],
+            precision=precision,
             inputs=inputs,
+            expected=expected,
             shapes=parse_shapes(shape),
             seed=seed,
             tolerance=tolerance,
+            strict=strict,
         )
-    if as_json:
-        print_json(report.to_dict())
-    else:
-        print_report(report, show_all)
     if html:
         report.save_html(html)
-    blamed = ", ".join(each.name for each in report.verdicts if each.status is report.status)
-    if report.status is Status.CANNOT_RUN:
-        raise ModelError(f"the model cannot run, so it was not validated ({blamed})")
-    if report.status is Status.NOT_COMPARABLE:
-        raise ValidationError(f"nothing could be compared ({blamed})")
+    cannot_run = report.status is Status.CANNOT_RUN
+    if as_json:
+        print_json(report.to_dict() | ({"error": report.reason} if cannot_run else {}))
+    else:
+        print_report(report, show_all)
     if not report.passed:
-        raise ValidationError(f"validation failed ({blamed})")
+        say(f"error: {report.reason}", stderr=True)
+        raise typer.Exit(BAD_INPUT if cannot_run else CHECK_FAILED)
 
 
 def print_report(report: ValidationReport, show_all: bool = False) -> None:
@@ -85,43 +105,59 @@ def print_report(report: ValidationReport, show_all: bool = False) -> None:
         if index:
             say()
         _print_verdict(verdict, show_all, names_feeds=len(report.inputs) > 1)
-    _print_notes([f"warning: {warning}" for warning in report.warnings], show_all, "yellow")
+    for caution in report.cautions:
+        say(f"warning: {caution}", "yellow")
+        if show_all:
+            print_table(("norm", ""), caution.norms.items())
+    for note in report.notes:
+        say(f"note: {note}")
 
 
 def _print_verdict(verdict: Verdict, show_all: bool, names_feeds: bool) -> None:
+    from normonnx.validation.report import described
+
     say(f"{verdict.name}: {verdict.status}", f"bold {_STYLES[verdict.status] or 'green'}")
     if verdict.error:
         say(verdict.error)
-    if not verdict.checks:
-        return
+    if verdict.checks:
+        _print_checks(verdict.checks, show_all)
+        say(verdict.summary)
+    findings = [[c] for like in verdict.findings for c in like] if show_all else verdict.findings
+    shown = findings if show_all else findings[:_MOST_FINDINGS]
+    for like in shown:
+        feeds = like[0].feeds if names_feeds else ""
+        say(f"On {feeds}, {described(like)}" if feeds else described(like))
+    if len(shown) < len(findings):
+        say(f"... and {sum(map(len, findings[len(shown) :]))} more, which --all lists.")
+
+
+def _print_checks(checks: list[Check], show_all: bool) -> None:
+    """In a long list, like checks share a row."""
     groups: dict[object, list[Check]] = {}
-    is_short = show_all or len(verdict.checks) <= _MOST_ROWS
+    is_short = show_all or len(checks) <= _MOST_ROWS
     seen: Counter[str] = Counter()
-    for index, check in enumerate(verdict.checks):
+    for index, check in enumerate(checks):
         seen[check.status] += 1
-        stands_alone = is_short or (check.status != "passed" and seen[check.status] <= _MOST_NOTES)
-        groups.setdefault(index if stands_alone else (check.kind, check.status), []).append(check)
+        is_notable = check.status != "passed" and seen[check.status] <= _MOST_FINDINGS
+        key = index if is_short or is_notable else (check.kind, check.status)
+        groups.setdefault(key, []).append(check)
+    has_headroom = any(check.headroom is not None for check in checks)
+    headers = ["name", "kind", "error", "tolerance", "result"]
+    if has_headroom:
+        headers.insert(2, "headroom")
     print_table(
-        ("name", "kind", "error", "tolerance", "result"),
-        map(_row, groups.values()),
-        (_STYLES[checks[0].status] for checks in groups.values()),
+        headers,
+        (_row(like, has_headroom) for like in groups.values()),
+        (_STYLES[like[0].status] for like in groups.values()),
     )
-    for checks in (verdict.norms, verdict.outputs):
-        notable = sorted((c for c in checks if c.status != "passed"), key=lambda c: not c.failed)
-        notes = [f"On {c.feeds}, {c}" if names_feeds and c.feeds else str(c) for c in notable]
-        _print_notes(notes, show_all)
 
 
-def _print_notes(notes: list[str], show_all: bool, style: str | None = None) -> None:
-    shown = notes if show_all else notes[:_MOST_NOTES]
-    for note in shown:
-        say(note, style)
-    if len(shown) < len(notes):
-        say(f"... and {len(notes) - len(shown)} more, which --all lists.", style)
-
-
-def _row(checks: list[Check]) -> tuple[str, ...]:
-    worst = max(checks, key=lambda check: check.error or 0)
-    name = worst.name if len(checks) == 1 else f"{worst.name} (the worst of {len(checks)})"
-    numbers = ("" if each is None else f"{each:.1e}" for each in (worst.error, worst.tolerance))
-    return name, worst.kind, *numbers, worst.status
+def _row(checks: list[Check], has_headroom: bool) -> list[str]:
+    worst = max(checks, key=lambda check: (-(check.headroom or 0), check.error or 0))
+    name = worst.name
+    if len(checks) > 1:
+        name += f" (the worst of {len(checks)})" if worst.error else f" and {len(checks) - 1} more"
+    figures = ["" if each is None else f"{each:.1e}" for each in (worst.error, worst.tolerance)]
+    if has_headroom:
+        figures.insert(0, "" if worst.headroom is None else f"{worst.headroom:.3g}×")
+    return [name, worst.kind, *figures, worst.status]

@@ -43,6 +43,8 @@ class Check:
     cause: str = ""
     #: Which of the feeds this is about.
     feeds: str = ""
+    #: The largest float16 over the largest value inside the norm. Below 1, it overflows.
+    headroom: float | None = None
 
     @property
     def failed(self) -> bool:
@@ -63,6 +65,8 @@ class Check:
         subject = f"{self.kind} {self.name!r}"
         if not self.failed:
             return f"{subject}: {self.status}" + (f", since {self.cause}" if self.cause else "")
+        if self.headroom is not None and self.headroom < 1:
+            return f"{subject} breaks in float16: {self.where}. Cause: {self.cause}."
         if self.passes_at:
             size = (
                 f"is off by {self.error:.2g} of its largest value (allowed: {self.tolerance:.2g})"

@@ -12,6 +12,8 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from normonnx import ops
+from normonnx.emit.functions import add_functions
+from normonnx.execute.library import has_library
 from normonnx.execute.ort import newest_opset, open_session, plain_options, translating_errors
 from normonnx.graph.load import Model
 
@@ -97,4 +99,7 @@ def _in_float32(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProt
 def _open(serialized: bytes) -> ort.InferenceSession:
     options = plain_options(threads=1)
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    return open_session(Model(onnx.ModelProto.FromString(serialized)), options)
+    proto = onnx.ModelProto.FromString(serialized)
+    if not has_library():
+        add_functions(proto)
+    return open_session(Model(proto), options)

@@ -29,7 +29,8 @@ from normonnx.execute.providers import Provider, prepare_cuda
 from normonnx.graph.graph import delete_where
 from normonnx.graph.load import Model
 from normonnx.graph.save import on_disk
-from normonnx.tensors import BFLOAT16
+from normonnx.graph.shapes import numpy_type
+from normonnx.tensors import BFLOAT16, is_float
 
 Feeds = Mapping[str, Any]
 Run = Callable[[Feeds], dict[str, Any]]
@@ -198,7 +199,11 @@ def _load(runtime: str, load: Callable[[Model], _Infer], model: Model) -> Run:
     with translating_errors(f"{runtime} cannot run the model"):
         infer = load(_with_float32_borders(model) if narrow else model)
 
-    def run(feeds: Feeds) -> dict[str, Any]:
+    types = {info.name: numpy_type(info.type.tensor_type.elem_type) for info in graph.input}
+
+    def run(given: Feeds) -> dict[str, Any]:
+        # A model and its float16 twin share their feeds.
+        feeds = {name: as_type(value, types.get(name)) for name, value in given.items()}
         widened = {name + _WIDENED: feeds[name].astype(np.float32) for name in narrow & {*feeds}}
         with translating_errors(f"{runtime} cannot run the model"):
             results = infer({n: value for n, value in feeds.items() if n not in narrow} | widened)
@@ -206,6 +211,14 @@ def _load(runtime: str, load: Callable[[Model], _Infer], model: Model) -> Run:
             return {name: each.astype(BFLOAT16) if name in narrow else each for name, each in pairs}
 
     return run
+
+
+def as_type(value: Any, dtype: np.dtype | None) -> Any:
+    """An array of floats in another float type. Anything else stays as it is."""
+    if not is_float(dtype) or not is_float(getattr(value, "dtype", None)):
+        return value
+    with np.errstate(over="ignore"):
+        return np.asarray(value, dtype)
 
 
 def _is_bfloat16(info: onnx.ValueInfoProto) -> bool:

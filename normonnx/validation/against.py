@@ -6,7 +6,7 @@ Both run with optimizations off, so that a difference is the models' and no runt
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -21,19 +21,20 @@ from normonnx.graph.load import Model
 from normonnx.graph.nodes import Value
 from normonnx.recognize.find import find
 from normonnx.recognize.match import Match, full_name
+from normonnx.tensors import is_float
 from normonnx.validation import lineage
 from normonnx.validation.inputs import FeedSet, FeedSource, read_feeds
 from normonnx.validation.norm_pairs import (
     changed_parameters,
     changed_statistics,
+    gain_for,
     is_foldable,
     pair_norms,
 )
-from normonnx.validation.outputs import BaselineOutputs, OutputComparison
+from normonnx.validation.outputs import BaselineOutputs, OutputComparison, run_all
 from normonnx.validation.pairing import named
-from normonnx.validation.pieces import PIECE
-from normonnx.validation.report import Verdict
-from normonnx.validation.signature import inputs_of
+from normonnx.validation.report import PIECE, Verdict
+from normonnx.validation.signature import Signature, inputs_of
 
 _NAME = "against the original"
 
@@ -44,25 +45,33 @@ def compare_models(
     try:
         comparison = _Comparison(original, changed, feeds, tolerance)
         outputs = comparison.outputs()
-        if tolerance is not None:
-            return Verdict(_NAME, [], outputs, is_conclusive=comparison.is_conclusive)
-        if not any(check.failed for check in outputs):
+        if tolerance is None and not any(check.failed for check in outputs):
             outputs += comparison.hidden_edits()
-        return Verdict(_NAME, comparison.norms(), outputs, is_conclusive=comparison.is_conclusive)
+        norms = comparison.norms(compares_settings=tolerance is None)
+        return Verdict(_NAME, norms, outputs, is_conclusive=comparison.is_conclusive)
     except ModelError as error:
         return Verdict(_NAME, error=str(error))
 
 
-def require_same_interface(original: Model, changed: Model) -> None:
-    def required(model: Model) -> str:
-        inputs = (each for each in inputs_of(model).values() if not each.has_default)
-        return ", ".join(sorted(f"{each.name!r} ({each.dtype})" for each in inputs))
-
-    if (was := required(original)) != (now := required(changed)):
+def common_inputs(original: Model, changed: Model) -> Signature:
+    """The inputs, each in the narrower of its float types, so that both get equal values."""
+    was, now = inputs_of(original), inputs_of(changed)
+    tensors = dict(now.tensors)
+    for name in was.tensors.keys() & now.tensors.keys():
+        old, new = was.tensors[name], now.tensors[name]
+        if is_float(old.dtype) and is_float(new.dtype):
+            narrower = min(old, new, key=lambda each: np.dtype(each.dtype).itemsize)
+            tensors[name] = replace(old, dtype=narrower.dtype)
+        elif old.dtype != new.dtype:
+            raise InputError(
+                f"the models take different inputs: {name!r} is {new.dtype}, and was {old.dtype}"
+            )
+    if set(was.required) != set(now.required):
         raise InputError(f"the models take different inputs: the original {was}, the other {now}")
     outputs = {info.name for info in changed.proto.graph.output}
     if missing := [info.name for info in original.proto.graph.output if info.name not in outputs]:
         raise InputError(f"the original has an output {missing[0]!r}, and the other model has not")
+    return replace(now, tensors=tensors)
 
 
 def require_same(original: Model, changed: Model, inputs: FeedSource | FeedSet) -> str:
@@ -77,7 +86,9 @@ def require_same(original: Model, changed: Model, inputs: FeedSource | FeedSet) 
         if errors := [check.error or 0 for check in passed if check.kind == kind]:
             subject = f"1 {noun} is" if len(errors) == 1 else f"{len(errors)} {noun}s are"
             parts.append(f"{subject} the same within {max(errors):.1e} of the largest value")
-    return "; ".join(parts if passed else [*parts, "nothing could be compared"])
+    if not passed:
+        parts.append("nothing could be compared")
+    return "; ".join([*parts, *feeds.notes])
 
 
 class _Comparison:
@@ -86,7 +97,8 @@ class _Comparison:
     ) -> None:
         self._original, self._changed, self._feeds = original, changed, feeds
         expected = BaselineOutputs(original, feeds)
-        self._outputs = OutputComparison(expected, changed, open_unoptimized, tolerance)
+        found = run_all(changed, open_unoptimized, feeds, "Running the model")
+        self._outputs = OutputComparison(expected, changed, open_unoptimized, found, tolerance)
         #: False if the outputs differ, and the pieces do not show that their excuse is all of it.
         self.is_conclusive = True
 
@@ -114,23 +126,51 @@ class _Comparison:
         with suppress(ModelError):
             checks += [each for each in self._outputs.pieces.other_branches() if each.failed]
         # Several edits may make up for each other.
-        if len(pairing.differences) == 1 and not checks:
+        if len(pairing.differences) == 1 and not checks and not self._outputs.is_narrower:
             checks += self._lone_edit(pairing.differences[0])
         return self._labelled(checks)
 
-    def norms(self) -> list[Check]:
-        """One check for each of the original's norms, but for those that were folded."""
+    def norms(self, compares_settings: bool) -> list[Check]:
+        """One check for each of the original's norms, but for those that were folded.
+
+        Across precisions, each has the error of its result, which shows where that grows.
+        """
+        if not compares_settings and not self._outputs.is_narrower:
+            return []
         old, new = (find(each.graph).matches for each in (self._original, self._changed))
         pairs, checks = pair_norms(self._outputs.pairing, old, new), []
+        errors = self._errors(old, pairs) if self._outputs.is_narrower else {}
         for match in old:
-            check = Check(full_name(match.nodes), f"{match.norm.kind} norm", Status.PASSED)
-            if match not in pairs and not is_foldable(match):
-                checks.append(check.excused("no norm of the other model stands in its place"))
+            name, kind = full_name(match.nodes), f"{match.norm.kind} norm"
+            check = Check(name, kind, Status.PASSED, errors.get(match))
+            if (
+                match in pairs
+                and compares_settings
+                and (change := self._change(match, pairs[match]))
+            ):
+                checks.append(Check(name, kind, Status.FAILED, where=change))
             elif match in pairs:
-                change = self._change(match, pairs[match])
-                failed = replace(check, status=Status.FAILED, where=change or "")
-                checks.append(failed if change else check)
+                checks.append(check)
+            elif not is_foldable(match):
+                checks.append(check.excused("no norm of the other model stands in its place"))
         return checks
+
+    def _errors(self, old: Sequence[Match], pairs: dict[Match, Match]) -> dict[Match, float | None]:
+        """How far the changed model is off after each norm of the main graph."""
+        partners, names = self._outputs.pairing.partners, {}
+        for match in old:
+            other = partners.get(match.output) or (pairs[match].output if match in pairs else None)
+            is_outer = other and other is self._changed.graph.main.values.get(other.name)
+            if other and is_outer and match.nodes[-1].scope.owner is None:
+                names[match] = other.name
+        if not names:
+            return {}
+        feeds = self._feeds.read(self._outputs.label)
+        expected = open_baseline(self._original.exposing(m.output.name for m in names))(feeds)
+        found = open_unoptimized(self._changed.exposing(names.values()))(feeds)
+        return {
+            m: compare("", "", found[n], expected[m.output.name]).error for m, n in names.items()
+        }
 
     def _lone_edit(self, value: Value) -> Iterator[Check]:
         pairing, node = self._outputs.pairing, value.producer
@@ -174,7 +214,7 @@ class _Comparison:
         """How many times larger the new norm's input is, where its ε has followed that."""
         if not old.norm.epsilon or not new.norm.epsilon or old.nodes[-1].scope.owner:
             return 1.0
-        wanted, sizes = math.sqrt(new.norm.epsilon / old.norm.epsilon), self._input_sizes
+        wanted, sizes = gain_for(old, new), self._input_sizes
         gain = sizes.get(new.source, math.nan) / (sizes.get(old.source) or math.nan)
         return wanted if math.isclose(gain, wanted, rel_tol=1e-2) else 1.0
 

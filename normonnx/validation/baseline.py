@@ -29,6 +29,8 @@ from normonnx.validation.oracles import ReferenceOracle
 from normonnx.validation.per_norm import NormChecks
 
 Results = Mapping[str, Any]
+#: One number for all, or else those that are wider than their type's. Noise may widen these too.
+Tolerance = float | Mapping[str, float]
 
 #: Before a tensor is blamed. A near tie at a Round or an ArgMax flips in under half of the runs.
 _PERTURBED_RUNS = 20
@@ -50,15 +52,17 @@ class Baseline:
         feeds: Feeds,
         found: Results,
         expected: Results,
-        tolerance: float | None,
-        widen: bool = True,
+        tolerance: Tolerance,
+        own: Results | None = None,
         runs: int = _PERTURBED_RUNS,
     ) -> dict[str, Check]:
-        """Compare each expected tensor. `widen` allows for rounding on top of the tolerance."""
+        """Compare each expected tensor. `own` has the baseline's, if those are not the expected."""
+        may_widen = isinstance(tolerance, Mapping)
+        limits = tolerance if isinstance(tolerance, Mapping) else dict.fromkeys(expected, tolerance)
         checks = {}
         for name, wanted in expected.items():
             kind = "output" if name in self._outputs else "tensor"
-            checks[name] = check = compare(name, kind, found[name], wanted, tolerance)
+            checks[name] = check = compare(name, kind, found[name], wanted, limits.get(name))
             if check.failed and (node := lineage.random_node(self.subject.graph, name)):
                 checks[name] = check.excused(f"it is random, through {node.op} {node.label!r}")
         doubted = [name for name, check in checks.items() if check.failed]
@@ -67,15 +71,15 @@ class Baseline:
         for results in self._perturbed(doubted, feeds, runs):
             for name in doubted:
                 got, wanted, check = as_array(found[name]), as_array(expected[name]), checks[name]
-                moved = as_array(results[name])
-                share = compare(name, "", moved, wanted).error or 0.0
-                if share * _MARGIN > _LARGEST_TOLERANCE and _is_like(got, moved, wanted):
+                moved, unmoved = as_array(results[name]), as_array((own or expected)[name])
+                share = compare(name, "", moved, unmoved).error or 0.0
+                if share * _MARGIN > _LARGEST_TOLERANCE and _is_like(got, wanted, moved, unmoved):
                     size = f"moves it by {share:.2g} of its largest value"
                     how = size if math.isfinite(share) else "changes it"
                     checks[name] = check.excused(f"it is chaotic: rounding alone {how}")
-                elif widen and is_float(wanted.dtype) and math.isfinite(share):
-                    slack = _MARGIN * share * peak_of(wanted)
-                    wider = compare(name, check.kind, got, wanted, tolerance, slack)
+                elif may_widen and is_float(wanted.dtype) and math.isfinite(share):
+                    slack = _MARGIN * share * peak_of(unmoved)
+                    wider = compare(name, check.kind, got, wanted, limits.get(name), slack)
                     cause = "" if wider.failed else f"rounding alone moves it by {share:.2g}"
                     checks[name] = replace(wider, cause=cause)
             if not (doubted := [name for name in doubted if checks[name].failed]):
@@ -83,9 +87,9 @@ class Baseline:
         return checks
 
     def judge_outputs(
-        self, feeds: Feeds, found: Results, expected: Results, tolerance: float | None
+        self, feeds: Feeds, found: Results, expected: Results, tolerance: Tolerance
     ) -> list[Check]:
-        checks = self.judge(feeds, found, expected, tolerance, widen=tolerance is None)
+        checks = self.judge(feeds, found, expected, tolerance)
         doubted = [
             n for n, check in checks.items() if check.error and check.status is not Status.PASSED
         ]
@@ -129,13 +133,15 @@ class Baseline:
         return NormChecks(self.subject.graph)
 
 
-def _is_like(found: np.ndarray, moved: np.ndarray, expected: np.ndarray) -> bool:
-    """Chaos can change a shape, but it explains no NaN, and no error far beyond its own size."""
+def _is_like(found: np.ndarray, expected: np.ndarray, moved: np.ndarray, own: np.ndarray) -> bool:
+    """Whether `found` is off as `moved` is from `own`. Chaos explains no NaN, and no far miss."""
     if found.shape != expected.shape:
         return True
     if is_float(expected.dtype):
-        error, movement = (compare("", "", each, expected).error or 0 for each in (found, moved))
-        return error < _MARGIN**2 * movement
-    if moved.shape != expected.shape:
+        error, movement = (
+            compare("", "", *pair).error for pair in ((found, expected), (moved, own))
+        )
+        return (error or 0) < _MARGIN**2 * (movement or 0)
+    if moved.shape != own.shape:
         return True
-    return bool((found != expected).sum() <= _MORE_FLIPS * (moved != expected).sum())
+    return bool((found != expected).sum() <= _MORE_FLIPS * (moved != own).sum())

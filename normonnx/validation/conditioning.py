@@ -7,9 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from normonnx.choices import Kind
 from normonnx.execute.taps import Arrays
-from normonnx.norm import Norm
+from normonnx.kinds import Over
 from normonnx.recognize import regions, rules
 from normonnx.recognize.match import Match
 from normonnx.tensors import FLOAT16, FLOAT32, FLOAT64, HALF_TYPES, evaluate, resolution
@@ -20,21 +19,12 @@ _LARGEST_HALF, _LARGEST_SINGLE = (float(np.finfo(each).max) for each in (FLOAT16
 _REMEDY = "`normonnx optimize --target kernels` or `--target primitives` rewrites it"
 
 
-def centres(norm: Norm) -> bool:
-    return norm.kind not in (Kind.RMS, Kind.WEIGHT)
-
-
-def takes_statistics(norm: Norm) -> bool:
-    return not norm.has_stored_statistics or norm.kind not in (Kind.BATCH, Kind.MEAN_ONLY)
-
-
 class Conditioning:
     def __init__(self, match: Match, values: Arrays) -> None:
         self._match, self._norm, self._values = match, match.norm, values
 
-    def slack(self) -> np.ndarray:
+    def slack(self, dtype: np.dtype) -> np.ndarray:
         """The absolute error that rounding the mean causes in any runtime, for each element."""
-        dtype = self._match.output.dtype
         rounding = resolution(dtype) + _ROUNDINGS * resolution(
             dtype if dtype == FLOAT64 else FLOAT32
         )
@@ -42,18 +32,6 @@ class Conditioning:
         gain = np.abs(self._parameter("scale", 1)).max(initial=0) * slope
         slack = np.nan_to_num(rounding * gain * (1 + self._offsets), posinf=0)
         return np.moveaxis(slack, 1, -1) if self._norm.channels_last else slack
-
-    def overflow(self) -> str | None:
-        """A warning, if statistics that the graph takes in float16 leave its range."""
-        if regions.HALF_STATISTICS.format(FLOAT16) not in self._match.warnings:
-            return None
-        if (largest := self._largest_square()) <= _LARGEST_HALF:
-            return None
-        return (
-            f"its float16 statistics reach {largest:.3g}, past float16's {_LARGEST_HALF:.0f}. "
-            "ONNX Runtime's CPU provider hides that, but a runtime that computes in float16 "
-            f"overflows. {_REMEDY} with float32 statistics"
-        )
 
     def cause(self, found: np.ndarray, expected: np.ndarray) -> str:
         if found.shape != expected.shape:
@@ -95,11 +73,11 @@ class Conditioning:
     def _own_moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean that the norm takes off, and the mean square of what is left, per element."""
         norm, x, axes = self._norm, self._x, self._norm.axes
-        if norm.kind is Kind.GROUP:
+        if norm.record.over is Over.GROUPS:
             x, axes = x.reshape(len(x), norm.groups, -1), (2,)
         elif norm.channels_last:
             axes = tuple(range(2, x.ndim))
-        mean = x.mean(axes, keepdims=True) * (norm.kind not in (Kind.RMS, Kind.WEIGHT))
+        mean = x.mean(axes, keepdims=True) if norm.record.is_centred else np.zeros(())
         variance = np.square(x - mean).mean(axes, keepdims=True)
         mean, variance = (
             np.broadcast_to(a, x.shape).reshape(self._x.shape) for a in (mean, variance)
@@ -110,7 +88,7 @@ class Conditioning:
     def _offsets(self) -> np.ndarray:
         """How many deviations each element's mean is away from zero."""
         norm, x = self._norm, self._x
-        moments = [] if self._is_affine else [self._own_moments]
+        moments = [self._own_moments] if norm.takes_statistics else []
         if norm.has_stored_statistics:
             stored = self._parameter("mean", 0), self._parameter("var", 1)
             mean, variance = (each.reshape(-1, *(1,) * (x.ndim - 2)) for each in stored)
@@ -118,17 +96,13 @@ class Conditioning:
         offsets = [np.abs(mean) / np.sqrt(variance + norm.epsilon) for mean, variance in moments]
         return np.broadcast_to(sum(offsets), x.shape)
 
-    @property
-    def _is_affine(self) -> bool:
-        return self._norm.has_stored_statistics and self._norm.kind in (Kind.BATCH, Kind.MEAN_ONLY)
-
     def _largest_square(self) -> float:
-        if self._is_affine:
+        if not self._norm.takes_statistics:
             return 0.0
         mean, variance = self._own_moments
         if regions.UNCENTRED in self._match.warnings:
             mean, variance = np.zeros(()), variance + mean**2
-        if any(node.op in rules.SUMS for node in self._match.nodes):
+        if self._norm.record.sums or any(node.op in rules.SUMS for node in self._match.nodes):
             count = np.prod([self._x.shape[axis] for axis in self._norm.axes]) / self._norm.groups
             return float(variance.max() * count)
         return float(np.square(self._x - mean).max())
@@ -136,7 +110,7 @@ class Conditioning:
     def _fitted_epsilon(self, found: np.ndarray, expected: np.ndarray) -> float | None:
         """The ε that gives the worst element its value, if that explains the others too."""
         distance = np.abs(found - expected)
-        if not np.isfinite(distance).all() or self._norm.kind in (Kind.WEIGHT, Kind.MEAN_ONLY):
+        if not np.isfinite(distance).all() or not self._norm.record.has_epsilon:
             return None
         worst = distance.argmax()
 

@@ -17,7 +17,7 @@ from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Value
 from normonnx.tensors import is_float
-from normonnx.validation.signature import Input, inputs_of
+from normonnx.validation.signature import Declared, inputs_of
 
 #: The shape of an input by its name, or the size of a dynamic dimension by its name.
 InputShapes = Mapping[str, int | Sequence[int]]
@@ -80,7 +80,7 @@ def generate(
 ) -> dict[str, np.ndarray]:
     if seed < 0:
         raise InputError(f"the seed must not be negative, but is {seed}")
-    inputs = [each for each in inputs_of(model).values() if not each.has_default]
+    inputs = [each for each in inputs_of(model).tensors.values() if not each.has_default]
     chosen = _choose_shapes(inputs, shapes, sizing)
     if (total := sum(map(math.prod, chosen.values()))) > MOST_GENERATED_ELEMENTS:
         raise InputError(
@@ -116,7 +116,7 @@ def generate(
 
 
 def _choose_shapes(
-    inputs: list[Input], given: InputShapes, sizing: Sizing
+    inputs: list[Declared], given: InputShapes, sizing: Sizing
 ) -> dict[str, tuple[int, ...]]:
     by_name = {each.name: each for each in inputs}
     dynamic = {dim for each in inputs for dim in each.dims or () if isinstance(dim, str)} - {"?"}
@@ -141,7 +141,7 @@ def _choose_shapes(
     is_stream = any(_NAMES_A_RATE.search(name.lower()) for name in by_name)
     uses: Counter[int] = Counter()
 
-    def size(each: Input, axis: int, dim: int | str) -> int:
+    def size(each: Declared, axis: int, dim: int | str) -> int:
         if isinstance(dim, int) or dim in sizes.keys() - {"?"}:
             return dim if isinstance(dim, int) else sizes[dim]
         usual = _usual_size(each, axis, dim.lower(), is_stream, sizing)
@@ -164,7 +164,7 @@ def _choose_shapes(
     return chosen
 
 
-def _usual_size(each: Input, axis: int, dim: str, is_stream: bool, sizing: Sizing) -> int:
+def _usual_size(each: Declared, axis: int, dim: str, is_stream: bool, sizing: Sizing) -> int:
     rank = len(each.dims or ())
     # A decoder's mask is as long as its cache and its ids together.
     if _ADDS_PAST.search(dim):

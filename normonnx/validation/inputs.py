@@ -1,50 +1,90 @@
-"""Feeds for a model: read from files or generated, and checked against its inputs."""
+"""A model's feeds and expected outputs: given or generated, and checked against its signature."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 
 from normonnx.errors import InputError
-from normonnx.files import PathLike, load_arrays
+from normonnx.files import PathLike
 from normonnx.graph.load import Model
-from normonnx.graph.weights import is_detached
-from normonnx.tensors import BFLOAT16, FLOAT32
+from normonnx.tensors import BFLOAT16, is_float
+from normonnx.validation.feed_files import UNNAMED, Reader, has_test_outputs, readers
 from normonnx.validation.generate import InputShapes, generate, generate_varied
-from normonnx.validation.signature import Input, inputs_of
+from normonnx.validation.signature import Declared, Signature, inputs_of, listed, outputs_of
 
 Feeds = dict[str, Any]
-FeedSource = PathLike | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+FeedSource = PathLike | np.ndarray | Mapping[str, Any] | Sequence[Any] | None
+
+_HAS_NO_NAME = re.compile(r"arr_\d+")
 
 
 @dataclass(frozen=True)
 class FeedSet:
-    """Feeds that are read one at a time, as often as they are iterated over."""
+    """Sets of arrays that are read one at a time, as often as they are iterated over."""
 
-    inputs: dict[str, Input]
-    sources: dict[str, Path | Mapping[str, Any]]
+    signature: Signature
+    sources: dict[str, Reader] = field(default_factory=dict)
+    #: What was ignored in those that have been read.
+    notes: list[str] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Feeds]:
         return map(self.read, self.sources)
 
     def read(self, label: str) -> Feeds:
-        source = self.sources[label]
-        if isinstance(source, Path):
-            source = (
-                _read_test_data(source, self.inputs) if source.is_dir() else load_arrays(source)
-            )
+        given = self.sources[label]()
         try:
-            return _checked(source, self.inputs)
+            arrays = self._by_name(given)
+            if self.signature.role == "output":
+                return {
+                    name: _native(each, self.signature.tensors[name])
+                    for name, each in arrays.items()
+                }
+            return {name: _fed(each, self.signature.tensors[name]) for name, each in arrays.items()}
         except InputError as error:
             raise InputError(f"{label}: {error}") from None
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def _by_name(self, given: Mapping[str, Any]) -> Feeds:
+        signature = self.signature
+        arrays = {name: each for name, each in given.items() if name in signature.tensors}
+        extra = [name for name in given if name not in arrays]
+        missing = [name for name in signature.required if name not in arrays]
+        unnamed = [name for name in extra if _HAS_NO_NAME.fullmatch(str(name))]
+        if missing and unnamed:
+            chosen = self._sole_array({name: given[name] for name in unnamed})
+            arrays[missing.pop()] = given[chosen]
+            extra.remove(chosen)
+        if missing and (signature.role == "input" or not arrays):
+            found = f", and none is named {listed(extra)}" if extra else ""
+            raise InputError(
+                f"the {signature.role} {missing[0]!r} is missing: the model has {signature}{found}"
+            )
+        if extra:
+            self.note(f"ignored, as no {signature.role} of the model: {listed(extra)}")
+        return arrays
+
+    def _sole_array(self, unnamed: Mapping[str, Any]) -> str:
+        advice = "Save the arrays by name, as in np.savez(path, name=array)"
+        if len(self.signature.required) > 1:
+            raise InputError(f"an array has no name, and the model has {self.signature}. {advice}")
+        fitting = [name for name in unnamed if self.signature.sole.fits(np.shape(unnamed[name]))]
+        if len(unnamed) > 1 and len(fitting) != 1:
+            raise InputError(
+                f"{len(unnamed)} arrays have no name, and {len(fitting) or 'none'} of them could "
+                f"be {self.signature}. {advice}"
+            )
+        return next(iter(fitting or unnamed))
 
 
 def read_feeds(
@@ -54,82 +94,97 @@ def read_feeds(
     seed: int = 0,
     varied: bool = True,
 ) -> FeedSet:
-    """`source` is a mapping, several, an .npz file, a folder, or None for generated feeds."""
+    """Without a `source` the feeds are generated, and with `varied` their axes differ in size."""
     if isinstance(source, FeedSet):
         return source
-    inputs = inputs_of(model)
     if source is None:
-        make = generate_varied if varied else generate
-        return FeedSet(inputs, {"generated inputs": make(model, shapes or {}, seed)})
+        generated = (generate_varied if varied else generate)(model, shapes or {}, seed)
+        return FeedSet(inputs_of(model), {"generated inputs": generated.copy})
     if shapes:
         raise InputError("shapes are for generated inputs: give either shapes or inputs")
-    if isinstance(source, Mapping):
-        return FeedSet(inputs, {"the feeds": source})
-    if isinstance(source, str | os.PathLike):
-        return FeedSet(inputs, {str(path): path for path in _paths(Path(source))})
-    listed: Any = source
-    if not isinstance(source, Sequence) or not all(isinstance(each, Mapping) for each in listed):
-        raise InputError("inputs are a path, a mapping from names to arrays, or a list of mappings")
-    if not source:
-        raise InputError("the list of feeds is empty")
-    return FeedSet(inputs, {f"feeds {index}": each for index, each in enumerate(listed)})
+    return _read(inputs_of(model), source, "feeds")
 
 
-def _paths(path: Path) -> list[Path]:
-    if not path.is_dir() or (path / "input_0.pb").exists():
-        return [path]
-    archives = [each for each in path.glob("*.npz") if not each.name.startswith(".")]
-    found = archives or [each for each in path.glob("test_data_set_*") if each.is_dir()]
-    if not found:
-        raise InputError(f"{path} holds no .npz files and no test_data_set_* folders")
-    return sorted(found, key=_natural_order)
+def read_expected(model: Model, source: FeedSource, feeds: FeedSet) -> FeedSet:
+    """The saved outputs under the labels of their feeds. ONNX's test data brings its own."""
+    expected = FeedSet(outputs_of(model))
+    if source is None:
+        for label in filter(has_test_outputs, feeds.sources):
+            expected.sources.update(readers(Path(label), expected.signature, expected.note))
+        return expected
+    given = _read(expected.signature, source, "expected outputs")
+    if len(given.sources) != len(feeds.sources):
+        raise InputError(
+            "each set of inputs needs one of expected outputs, but there are "
+            f"{len(feeds.sources)} and {len(given.sources)}"
+        )
+    sources = (partial(given.read, label) for label in given.sources)
+    return FeedSet(given.signature, dict(zip(feeds.sources, sources, strict=True)), given.notes)
 
 
-def _natural_order(path: Path) -> list[Any]:
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
-
-
-def _read_test_data(folder: Path, inputs: dict[str, Input]) -> Feeds:
-    """ONNX's test data. A tensor without the name of an input goes by its position."""
-    required = [name for name, each in inputs.items() if not each.has_default]
-    feeds = {}
-    for index, path in enumerate(sorted(folder.glob("input_*.pb"), key=_natural_order)):
-        try:
-            tensor = onnx.TensorProto.FromString(path.read_bytes())
-            if is_detached(tensor):
-                raise ValueError("its data is in another file")
-            by_position = tensor.name not in inputs and index < len(required)
-            feeds[required[index] if by_position else tensor.name] = onnx.numpy_helper.to_array(
-                tensor
+def _read(signature: Signature, source: Any, noun: str) -> FeedSet:
+    found = FeedSet(signature)
+    is_list = isinstance(source, Sequence) and not isinstance(source, str | bytes)
+    if is_list and not source:
+        raise InputError(f"the list of {noun} is empty")
+    # What a session returns: one array for each of several outputs.
+    if is_list and 1 < len(source) == len(signature.required) and all(map(_is_array, source)):
+        source, is_list = dict(zip(signature.required, source, strict=True)), False
+    for index, each in enumerate(source if is_list else [source]):
+        label = f"{noun} {index}" if is_list else f"the {noun}"
+        if isinstance(each, str | os.PathLike):
+            found.sources.update(readers(Path(each), signature, found.note))
+        elif isinstance(each, Mapping) or _is_array(each):
+            found.sources[label] = partial(dict, {UNNAMED: each} if _is_array(each) else each)
+        else:
+            raise InputError(
+                f"{noun} are a path, an array, a mapping from names to arrays, or a list of those"
             )
-        except (OSError, DecodeError, ValueError, TypeError, KeyError) as error:
-            raise InputError(f"cannot read {path} as a tensor: {error}") from error
-    return feeds
+    return found
 
 
-def _checked(given: Mapping[str, Any], inputs: dict[str, Input]) -> Feeds:
-    required = [name for name, each in inputs.items() if not each.has_default]
-    known = ", ".join(map(repr, required)) or "none"
-    if unknown := [name for name in given if name not in inputs]:
-        raise InputError(f"the model has no input {unknown[0]!r}; its inputs are {known}")
-    if missing := [name for name in required if name not in given]:
-        raise InputError(f"the input {missing[0]!r} is missing; the model's inputs are {known}")
-    return {name: _checked_value(value, inputs[name]) for name, value in given.items()}
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__")
 
 
-def _checked_value(value: Any, wanted: Input) -> Any:
+def _native(value: Any, wanted: Declared) -> Any:
+    """The value as an array in this machine's byte order, unless the model wants no tensor."""
     if wanted.dtype is None:
         return value
     try:
         array = np.asarray(value)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"the input {wanted.name!r} is not an array: {error}") from error
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{wanted.name!r} is not an array: {error}") from error
     # An .npz file stores bfloat16 as two bytes of no type.
-    if wanted.dtype == BFLOAT16 and array.dtype in (FLOAT32, np.dtype("V2")):
-        array = array.astype(BFLOAT16) if array.dtype == FLOAT32 else array.view(BFLOAT16)
-    if (wanted.dtype.kind, array.dtype.kind) == ("O", "U") or not array.dtype.isnative:
-        array = array.astype(object if array.dtype.kind == "U" else array.dtype.newbyteorder())
+    if wanted.dtype == BFLOAT16 and array.dtype == np.dtype("V2"):
+        return array.view(BFLOAT16)
+    if (wanted.dtype.kind, array.dtype.kind) == ("O", "U"):
+        return array.astype(object)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def _fed(value: Any, wanted: Declared) -> Any:
+    array = _native(value, wanted)
+    if wanted.dtype is None:
+        return array
     if array.dtype != wanted.dtype:
-        raise InputError(f"the input {wanted.name!r} must be {wanted.dtype}, not {array.dtype}")
+        array = _converted(array, wanted.dtype, f"the input {wanted.name!r} must be {wanted.dtype}")
     wanted.require_shape(array.shape)
     return np.asarray(array, order="C")
+
+
+def _converted(array: np.ndarray, dtype: np.dtype, demand: str) -> np.ndarray:
+    """Floats may be rounded, and must stay finite. Integers must keep their values."""
+    are_floats = is_float(array.dtype) and is_float(dtype)
+    are_integers = array.dtype.kind in "iub" and dtype.kind in "iub"
+    # Integers for a float input are more likely an image that was not scaled yet.
+    if not (are_floats or are_integers):
+        raise InputError(f"{demand}, not {array.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        lost = np.isfinite(converted) != np.isfinite(array) if are_floats else converted != array
+    if lost.any():
+        raise InputError(
+            f"{demand}, and its {array.dtype} value {array[lost][0]} does not fit that"
+        )
+    return converted

@@ -13,7 +13,7 @@ _RANDOM = ("Random", "Multinomial", "Bernoulli")
 def operands(node: Node, data_only: bool = False) -> list[Value]:
     """The values of its scope that the node or its bodies read, if wanted for more than a shape."""
     read: list[Value] = []
-    for inner in _with_inner(node):
+    for inner in with_inner(node):
         read += [v for v in inner.inputs if v and (not data_only or inner.reads_data(v))]
         read += [value for body in inner.bodies for value in body.outputs]
     return [each for each in read if node.scope.values.get(each.name) is each]
@@ -50,7 +50,7 @@ def random_node(graph: Graph, name: str) -> Node | None:
     """A node that draws random numbers for this tensor."""
     producers = {each.producer for each in ancestors([graph.main.values[name]])}
     upstream = (node for node in graph.main.ordered() if node in producers)
-    return next((n for node in upstream for n in _with_inner(node) if is_random(graph, n)), None)
+    return next((n for node in upstream for n in with_inner(node) if is_random(graph, n)), None)
 
 
 def is_random(graph: Graph, node: Node) -> bool:
@@ -66,8 +66,8 @@ def outermost(node: Node) -> Node:
     return node
 
 
-def _with_inner(node: Node) -> Iterator[Node]:
+def with_inner(node: Node) -> Iterator[Node]:
     yield node
     for body in node.bodies:
         for inner in body.nodes:
-            yield from _with_inner(inner)
+            yield from with_inner(inner)

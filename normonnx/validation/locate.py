@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from normonnx.errors import ModelError
-from normonnx.execute.compare import Check, Status, compare
+from normonnx.execute.compare import TOLERANCES, Check, Status, as_array, compare
 from normonnx.execute.runners import Feeds, Runner, open_baseline
 from normonnx.execute.taps import Subject
 from normonnx.graph.nodes import Value
-from normonnx.tensors import is_float
+from normonnx.tensors import FLOAT16, FLOAT32, is_float
 from normonnx.validation.baseline import Baseline
-from normonnx.validation.lineage import ancestors, parents
+from normonnx.validation.lineage import ancestors, parents, reachable
 from normonnx.validation.pairing import Pairing, named
 
 #: Tensors are compared this many at a time, to bound the memory.
@@ -26,6 +26,10 @@ _SAMPLE = 96
 _TIGHTER = 4
 #: Perturbed runs in a search, where the verdict is settled and most tensors do differ.
 _RUNS = 3
+#: An error jumps where it gets this many times larger.
+_JUMP = 4
+#: Converters to float16 clip constants at 10,000, or later.
+_CLIPPED = 9e3
 
 
 class Locator:
@@ -51,8 +55,9 @@ class Locator:
                 wanted = expected.pop(check.name)
                 if is_same_model and _is_cured(check, found[check.name], wanted):
                     return self._blame_fusion(check, sample, wanted)
-                tolerance = min(check.tolerance or 0, check.error or 0) / _TIGHTER or None
-                known |= self._baseline.judge(self._feeds, found, expected, tolerance, runs=_RUNS)
+                tolerance = min(check.tolerance or 0, check.error or 0) / _TIGHTER
+                limits = dict.fromkeys(sample, tolerance) if tolerance else {}
+                known |= self._baseline.judge(self._feeds, found, expected, limits, runs=_RUNS)
         first = known[self._suspects(check.name, known)[-1]]
         value = self._values[first.name]
         if value.producer is None:
@@ -63,6 +68,30 @@ class Locator:
             cause = "; ".join(self._pairing.edits(value))
         place = f"{named(value.producer)}, whose tensor {first.name!r} {size}"
         return replace(check, place=place, cause=cause)
+
+    def first_jump(self, check: Check) -> Check:
+        """A check that failed across precisions, where every tensor is a little off."""
+        names = self._paired(ancestors([self._values[check.name]]))
+        limit, errors = check.tolerance or TOLERANCES[FLOAT16], dict[Value, float]()
+        paired = {self._values[name] for name in names}
+        for start in range(0, len(names), 2 * _SAMPLE):
+            sample = names[start : start + 2 * _SAMPLE]
+            found, expected = self._found(sample), self._expected(sample)
+            for name in sample:
+                value, got, wanted = (
+                    self._values[name],
+                    as_array(found[name]),
+                    as_array(expected[name]),
+                )
+                error = errors[value] = _error_in_range(got, wanted, bool(check.passes_at))
+                inherited = max(
+                    (errors.get(v, 0) for v in reachable(parents(value), parents, paired)),
+                    default=0,
+                )
+                if error > max(limit, _JUMP * inherited) and value.producer:
+                    place = f"{named(value.producer)}, whose tensor {name!r}"
+                    return _jumping(check, place, got, wanted, error, inherited)
+        return replace(check, cause="the error grows from layer to layer, and jumps nowhere")
 
     def _suspects(self, culprit: str, known: dict[str, Check]) -> list[str]:
         """The earliest tensor known to differ, last, after those that could have caused it."""
@@ -78,8 +107,8 @@ class Locator:
             culprit = earlier
 
     def _paired(self, values: set[Value]) -> list[str]:
-        """The names of the float tensors that both models compute, in order."""
-        paired = (v for v in values if v in self._pairing.partners and is_float(v.dtype))
+        """The names of the tensors that both models compute, in order."""
+        paired = (v for v in values if v in self._pairing.partners and v.container is None)
         positions = sorted((v.producer.position, v.name) for v in paired if v.producer)
         return [name for _, name in positions]
 
@@ -106,6 +135,34 @@ class Locator:
             "which stops a fusion there. Make it one, or lower the runtime's optimization level"
         )
         return replace(check, place=named(node), cause=cause)
+
+
+def _error_in_range(found: np.ndarray, expected: np.ndarray, is_output_finite: bool) -> float:
+    """Converters clip masks, and a tensor that overflows may do so only once it is an output."""
+    if is_float(expected.dtype) and found.shape == expected.shape:
+        found = found.astype(expected.dtype if expected.itemsize > 2 else FLOAT32)
+        is_far = (np.abs(expected) > _CLIPPED) & (np.abs(found) > _CLIPPED)
+        is_far &= np.sign(found) == np.sign(expected)
+        if not is_output_finite:
+            is_far &= found != np.inf
+        found, expected = (np.where(is_far, 0, each) for each in (found, expected))
+    return compare("", "", found, expected).error or 0.0
+
+
+def _jumping(
+    check: Check, place: str, found: np.ndarray, expected: np.ndarray, error: float, before: float
+) -> Check:
+    advice = "Keep the nodes that lead to it in the wider type"
+    if found.shape != expected.shape:
+        return replace(check, place=f"{place} has another shape", cause=f"rounding. {advice}")
+    if not is_float(expected.dtype):
+        count = f"{(found != expected).sum():,} of its {found.size:,} elements"
+        cause = f"a rounded number falls on the other side of a step. {advice}"
+        return replace(check, place=f"{place} differs in {count}", cause=cause)
+    if error == np.inf:
+        return replace(check, place=f"{place} is not finite", cause=f"overflow. {advice}")
+    place += f" is off by {error:.2g}, where its inputs are off by {before:.2g}"
+    return replace(check, place=place, cause=f"the narrower type, or an edit there. {advice}")
 
 
 def evenly(items: Sequence[Any]) -> list[Any]:

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from normonnx.choices import Place
 from normonnx.execute.compare import TOLERANCES, compare
 from normonnx.graph.nodes import Value
 from normonnx.norm import Norm
 from normonnx.recognize.match import Match
 from normonnx.sizes import count
 from normonnx.tensors import FLOAT16, FLOAT32
-from normonnx.validation.conditioning import centres, takes_statistics
 from normonnx.validation.pairing import Pairing
 
 _NEUTRAL = {"scale": np.ones(1), "bias": np.zeros(1)}
@@ -53,7 +53,7 @@ def pair_norms(pairing: Pairing, old: Sequence[Match], new: Sequence[Match]) -> 
 
 
 def is_foldable(match: Match) -> bool:
-    return match.source.is_constant or not takes_statistics(match.norm)
+    return match.source.is_constant or not match.norm.takes_statistics
 
 
 def changed_statistics(pairing: Pairing, old: Match, new: Match, gain: float = 1.0) -> str | None:
@@ -69,7 +69,7 @@ def changed_statistics(pairing: Pairing, old: Match, new: Match, gain: float = 1
         # One function has several descriptions, such as instance norm and a group per channel.
         if changes and _act_alike(was, now, old.x.shape, gain):
             return None
-    elif was.kind is not now.kind and centres(was) == centres(now):
+    elif was.kind is not now.kind and was.record.is_centred == now.record.is_centred:
         # In another layout it can be another kind, with an ε of another meaning.
         changes = []
     elif (before := _count(old)) and (after := _count(new)) and before != after:
@@ -97,7 +97,9 @@ def _changed_settings(was: Norm, now: Norm, gain: float, is_half: bool) -> Itera
     for name in ("kind", "groups", "correction"):
         if getattr(was, name) != getattr(now, name):
             yield f"its {name} is {getattr(now, name)}, and was {getattr(was, name)}"
-    before, after = was.epsilon * gain**2, now.epsilon
+    if was.epsilon_place is not now.epsilon_place and (was.epsilon or now.epsilon):
+        yield f"the place of its ε is {now.epsilon_place}, and was {was.epsilon_place}"
+    before, after = was.epsilon * gain ** _power(was), now.epsilon
     slack = _SMALLEST_HALF if is_half else 0
     if not math.isclose(before, after, rel_tol=2e-2 if is_half else 1e-3, abs_tol=slack):
         yield f"its ε is {now.epsilon:.3g}, and was {was.epsilon:.3g}"
@@ -110,7 +112,8 @@ def _act_alike(was: Norm, now: Norm, dims: Sequence[object], gain: float) -> boo
     x = rng.standard_normal(shape)
     # Pure noise has the same statistics over any axes, so each axis gets offsets of its own.
     x += sum(np.ix_(*(rng.standard_normal(size) for size in shape))) + 0.5
-    deviations = {1e3, *(math.sqrt(norm.epsilon) for norm in (was, now) if norm.epsilon)}
+    limits = (norm.epsilon ** (1 / _power(norm)) for norm in (was, now) if norm.epsilon)
+    deviations = {1e3, *(limit * share for limit in limits for share in (1, 1e-3))}
     factor = None
     try:
         for deviation in sorted(deviations, reverse=True):
@@ -124,6 +127,16 @@ def _act_alike(was: Norm, now: Norm, dims: Sequence[object], gain: float) -> boo
     except (ValueError, KeyError):
         return False
     return True
+
+
+def gain_for(old: Match, new: Match) -> float:
+    """The factor on the input that would account for the change of ε."""
+    return (new.norm.epsilon / old.norm.epsilon) ** (1 / _power(old.norm))
+
+
+def _power(norm: Norm) -> int:
+    """Whether ε stands beside the variance, or beside the deviation."""
+    return 2 if norm.epsilon_place is Place.INSIDE else 1
 
 
 def _bare(norm: Norm) -> Norm:

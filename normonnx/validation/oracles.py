@@ -12,13 +12,14 @@ from normonnx.execute.compare import Check, Status, compare, worse
 from normonnx.execute.fragment import cut_out
 from normonnx.execute.perturb import perturbed_runs
 from normonnx.execute.runners import open_baseline
-from normonnx.execute.taps import Arrays
+from normonnx.execute.taps import Arrays, can_tap
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Scope, Value, in_order
-from normonnx.recognize import rules
+from normonnx.recognize import regions, rules
 from normonnx.recognize.find import find
 from normonnx.recognize.match import Match, NearMiss, full_name
 from normonnx.recognize.trace import LONGEST_PATH, escaping
+from normonnx.tensors import evaluate
 from normonnx.validation.conditioning import Conditioning
 
 _FUSABLE = {*rules.ARITHMETIC, *rules.CASTS, *rules.REDUCTIONS, "Sqrt", "Reciprocal"}
@@ -44,15 +45,19 @@ class Oracle:
     def tapped(self) -> list[Value]:
         return [*(value for value in self.inputs if not value.is_constant), *self.outputs]
 
+    @property
+    def is_reachable(self) -> bool:
+        """Whether its tensors can be made outputs. In a body, that takes their types."""
+        if self.scope is self.graph.main:
+            return True
+        return can_tap(self.graph, self.scope) and all(v.dtype is not None for v in self.tapped)
+
     def unchecked(self, cause: str) -> Check:
         return Check(self.name, self.kind, Status.NOT_COMPARABLE, cause=cause)
 
     def check(self, values: Arrays, tolerance: float | None) -> Check:
         """Compare the outputs among the `tapped` values with what the inputs call for."""
         raise NotImplementedError
-
-    def warning(self, values: Arrays) -> str | None:
-        return None
 
     def _with_constants(self, values: Arrays) -> dict[str, np.ndarray]:
         constants = {value.name: self.graph.constants.get(value) for value in self.inputs}
@@ -78,21 +83,17 @@ class ReferenceOracle(Oracle):
         check = compare(self.name, self.kind, found, expected, tolerance)
         conditioning = Conditioning(self.match, values)
         if check.failed and tolerance is None and found.shape == expected.shape:
-            check = compare(self.name, self.kind, found, expected, slack=conditioning.slack())
+            slack = conditioning.slack(found.dtype)
+            check = compare(self.name, self.kind, found, expected, slack=slack)
         if check.failed:
             return replace(check, cause=conditioning.cause(found, expected))
-        for total in self.outputs[1:]:
-            terms = (values[each.name].astype(np.float64) for each in self.nodes[0].inputs[:2])
-            check = worse(
-                check, compare(self.name, self.kind, values[total.name], sum(terms), tolerance)
+        if (total := self.match.sum) and total.name in values:
+            terms = (self.match.x, self.match.norm.parameters["residual"])
+            wanted = sum(evaluate(each, values) for each in terms)
+            return worse(
+                check, compare(self.name, self.kind, values[total.name], wanted, tolerance)
             )
         return check
-
-    def warning(self, values: Arrays) -> str | None:
-        if not values[self.match.output.name].size:
-            return None
-        overflow = Conditioning(self.match, self._with_constants(values)).overflow()
-        return overflow and f"{self.kind} {self.name!r}: {overflow}."
 
 
 @dataclass(eq=False)
@@ -119,11 +120,18 @@ class NodesOracle(Oracle):
         except ModelError as error:
             return self.unchecked(f"its nodes do not run alone: {error}")
         check = next((each for each in checks if each.failed), checks[-1])
+        if not check.failed and any("Norm" in node.op for node in self.nodes):
+            # Its oracle was the very kernel that is to be checked.
+            return self.unchecked(f"it has no reference: {self.reason}")
         cause = (
             f"the runtime's optimizer takes these nodes for a norm, but {self.reason}. "
             "Lower its optimization level, or spell them another way"
         )
         return replace(check, cause=cause) if check.failed else check
+
+
+def lacks_epsilon(match: Match) -> bool:
+    return regions.NO_EPSILON in match.warnings and not match.source.is_constant
 
 
 def find_oracles(graph: Graph) -> list[Oracle]:
@@ -132,8 +140,8 @@ def find_oracles(graph: Graph) -> list[Oracle]:
     oracles: list[Oracle] = [_reference_oracle(graph, match) for match in matches]
     taken = {node for oracle in oracles for node in oracle.nodes}
     for miss in near_misses:
-        if miss.nodes[-1] not in taken and (oracle := _nodes_oracle(graph, miss, taken)):
-            oracles.append(oracle)
+        if miss.nodes[-1] not in taken:
+            oracles.append(oracle := _nodes_oracle(graph, miss, taken))
             taken.update(oracle.nodes)
     return sorted(oracles, key=lambda oracle: _position(oracle.nodes[-1]))
 
@@ -141,12 +149,12 @@ def find_oracles(graph: Graph) -> list[Oracle]:
 def _reference_oracle(graph: Graph, match: Match) -> ReferenceOracle:
     last = match.nodes[-1]
     inputs = [value for each in match.inputs if (value := last.scope.find(each.name))]
-    outputs = last.outputs if "residual" in match.norm.parameters else [match.output]
+    outputs = [match.output, match.sum]
     kind = f"{match.norm.kind} norm"
     return ReferenceOracle(graph, list(match.nodes), inputs, [*filter(None, outputs)], kind, match)
 
 
-def _nodes_oracle(graph: Graph, miss: NearMiss, taken: Container[Node]) -> NodesOracle | None:
+def _nodes_oracle(graph: Graph, miss: NearMiss, taken: Container[Node]) -> NodesOracle:
     """The oracle takes in the arithmetic that follows, since a tap inside would stop a fusion."""
     nodes = set(miss.nodes)
     known = {value for node in nodes for value in (*node.inputs, *node.outputs)}
@@ -162,9 +170,7 @@ def _nodes_oracle(graph: Graph, miss: NearMiss, taken: Container[Node]) -> Nodes
     ordered = in_order(nodes)
     read = (value for node in ordered for value in filter(None, node.inputs))
     inputs = [value for value in dict.fromkeys(read) if value.producer not in nodes]
-    outputs = escaping(nodes, ())
-    if not outputs or any(value.dtype is None for value in (*inputs, *outputs)):
-        return None
+    outputs = escaping(nodes, ()) or [ordered[-1].output]
     return NodesOracle(graph, ordered, inputs, outputs, "near miss", miss.reason)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,27 +13,39 @@ from normonnx.execute.compare import Check, Status, worse
 from normonnx.execute.runners import Runner, open_baseline
 from normonnx.execute.taps import Subject
 from normonnx.progress import track
-from normonnx.validation.baseline import Baseline
+from normonnx.validation.baseline import Baseline, Results, Tolerance
 from normonnx.validation.inputs import FeedSet
 from normonnx.validation.locate import Locator
 from normonnx.validation.pairing import Pairing
 from normonnx.validation.pieces import Pieces
+from normonnx.validation.precision import is_narrower, tolerances
 
 
 class OutputComparison:
     """The baseline against the same or a changed model in some runtime."""
 
     def __init__(
-        self, expected: BaselineOutputs, other: Subject, runner: Runner, tolerance: float | None
+        self,
+        expected: BaselineOutputs,
+        other: Subject,
+        runner: Runner,
+        results: Mapping[str, Results],
+        tolerance: float | None,
     ) -> None:
+        """`results` are those of `other`, by the label of their feeds."""
         self._baseline, self._feeds = expected.baseline, expected.feeds
-        self._other, self._runner, self._tolerance = other, runner, tolerance
+        self._other, self._runner = other, runner
+        self._tolerance: Tolerance = (
+            tolerances(self._baseline.subject.graph, other.graph)
+            if tolerance is None
+            else tolerance
+        )
         worst: dict[str, Check] = {}
         #: The checks that needed an excuse, or more than the plain tolerance.
         self.doubts: list[Check] = []
-        for label, found in run_all(other, runner, self._feeds, "Running the model").items():
+        for label, found in results.items():
             feeds, wanted = self._feeds.read(label), expected.results[label]
-            for check in self._baseline.judge_outputs(feeds, found, wanted, tolerance):
+            for check in self._baseline.judge_outputs(feeds, found, wanted, self._tolerance):
                 check = replace(check, feeds=label)
                 worst[check.name] = worse(worst.get(check.name, check), check)
                 if check.error and check.cause and not check.failed:
@@ -42,11 +55,16 @@ class OutputComparison:
         if failure := next((check for check in self.checks if check.failed), None):
             feeds = self._feeds.read(failure.feeds)
             locator = Locator(self._baseline, other, self.pairing, runner, feeds)
-            self.checks[self.checks.index(failure)] = locator.located(failure)
+            locate = locator.first_jump if self.is_narrower else locator.located
+            self.checks[self.checks.index(failure)] = locate(failure)
 
     @cached_property
     def pairing(self) -> Pairing:
         return Pairing(self._baseline.subject.graph, self._other.graph)
+
+    @cached_property
+    def is_narrower(self) -> bool:
+        return is_narrower(self._baseline.subject.graph, self._other.graph)
 
     @cached_property
     def label(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,10 +17,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Scale:
-    """A logarithmic axis, as powers of ten. All charts share one, so that they can be compared."""
+    """A logarithmic axis, as powers of ten. Like charts share one, so that they can be compared."""
 
     lowest: int
     highest: int
+
+    @classmethod
+    def around(cls, values: Iterable[float | None], lowest: int, highest: int) -> Scale:
+        powers = [math.log10(value) for value in values if value and value < math.inf]
+        return cls(math.floor(min([lowest, *powers])), math.ceil(max([highest, *powers])))
 
     @property
     def powers(self) -> range:
@@ -33,9 +39,13 @@ class Scale:
 
 def save_page(report: ValidationReport, path: PathLike) -> None:
     checks = [check for verdict in report.verdicts for check in verdict.checks]
-    values = (value for check in checks for value in (check.error, check.tolerance))
-    powers = [math.log10(value) for value in values if value and value < math.inf]
-    scale = Scale(math.floor(min([-8, *powers])), math.ceil(max([0, *powers])))
+    errors = Scale.around((each for c in checks for each in (c.error, c.tolerance)), -8, 0)
+    headroom = Scale.around((check.headroom for check in checks), -1, 2)
+    # What failed comes first, and then the headroom, which is what was asked for.
+    verdicts = sorted(
+        report.verdicts,
+        key=lambda v: (v.status != report.status, all(c.headroom is None for c in v.norms)),
+    )
     templates = Environment(
         loader=PackageLoader("normonnx.validation", "."),
         autoescape=True,
@@ -43,6 +53,8 @@ def save_page(report: ValidationReport, path: PathLike) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = templates.get_template("page.html").render(report=report, scale=scale)
+    page = templates.get_template("page.html").render(
+        report=report, verdicts=verdicts, errors=errors, headroom=headroom
+    )
     with atomic_output(path, report.sources) as file:
         file.write(page.encode(errors="replace"))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ import onnxruntime as ort
 
 from normonnx.errors import ValidationError
 from normonnx.execute.compare import Check, worse
-from normonnx.execute.runners import ort_runner
-from normonnx.execute.taps import Arrays, Subject, Taps, can_tap
+from normonnx.execute.runners import Runner, ort_runner
+from normonnx.execute.taps import Arrays, Subject, Taps
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.progress import track
+from normonnx.validation.inputs import FeedSet
 from normonnx.validation.oracles import Oracle, find_oracles
 
 
@@ -24,7 +25,7 @@ class NormChecks:
 
     def __init__(self, graph: Graph, tolerance: float | None = None) -> None:
         self.oracles, self._tolerance = find_oracles(graph), tolerance
-        self._reachable = [oracle for oracle in self.oracles if can_tap(graph, oracle.scope)]
+        self._reachable = [oracle for oracle in self.oracles if oracle.is_reachable]
         self._taps = Taps(graph, [(oracle.scope, oracle.tapped) for oracle in self._reachable])
         self.model = self._taps.model
 
@@ -33,20 +34,28 @@ class NormChecks:
         for index, oracle in enumerate(track(self._reachable, "Checking norms")):
             yield from ((oracle, values) for values in self._taps.read(index, feeds, results))
 
+    def run(self, runner: Runner, feeds: FeedSet) -> list[Check]:
+        """The worst check of each norm."""
+        if not self.oracles:
+            return []
+        run = runner(self.model)
+        worst: list[Check] = []
+        for label in track(feeds.sources, "Running the norms"):
+            given = feeds.read(label)
+            checks = [replace(check, feeds=label) for check in self.judge(given, run(given))]
+            worst = list(map(worse, worst or checks, checks))
+        return worst
+
     @np.errstate(all="ignore")
-    def judge(self, feeds: Arrays, results: Arrays) -> tuple[list[Check], dict[Oracle, str]]:
-        """One check for each oracle, and the warnings."""
+    def judge(self, feeds: Arrays, results: Arrays) -> list[Check]:
         checks: dict[Oracle, Check] = {}
-        cautions = {}
         for oracle, values in self.runs(feeds, results):
             check = oracle.check(values, self._tolerance)
             checks[oracle] = worse(checks.get(oracle, check), check)
-            if caution := oracle.warning(values):
-                cautions[oracle] = caution
         for oracle in self._reachable:
             checks.setdefault(oracle, oracle.unchecked("these inputs do not reach it"))
         hidden = "its tensors cannot be read out of its subgraph"
-        return [checks.get(each) or each.unchecked(hidden) for each in self.oracles], cautions
+        return [checks.get(each) or each.unchecked(hidden) for each in self.oracles]
 
 
 class NormChecker:
@@ -61,9 +70,7 @@ class NormChecker:
         if self._run is None:
             return
         arrays = {n: v.numpy() if isinstance(v, ort.OrtValue) else v for n, v in feeds.items()}
-        checks, cautions = self._checks.judge(arrays, self._run(arrays))
-        for caution in cautions.values():
-            warnings.warn(caution, RuntimeWarning, stacklevel=3)
+        checks = self._checks.judge(arrays, self._run(arrays))
         if failures := [check for check in checks if check.failed]:
             more = f" {len(failures) - 1} more are off." if len(failures) > 1 else ""
             raise ValidationError(f"{failures[0]}{more}")

@@ -14,18 +14,18 @@ import onnx
 
 from normonnx.execute.compare import Check, Status, worse
 from normonnx.execute.fragment import cut_out
-from normonnx.execute.runners import Feeds, Runner, open_baseline
+from normonnx.execute.runners import Feeds, Runner, as_type, open_baseline
 from normonnx.execute.taps import Subject
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Value, in_order
 from normonnx.tensors import is_float
 from normonnx.validation import lineage
-from normonnx.validation.baseline import Baseline
+from normonnx.validation.baseline import Baseline, Tolerance
 from normonnx.validation.locate import evenly
 from normonnx.validation.pairing import Pairing, named
+from normonnx.validation.report import PIECE
 
-PIECE = "piece"
 #: From this error on, two tensors of one name may simply be different things.
 _UNRELATED = 1e-2
 #: A difference that has shrunk to this share of itself is gone, and not merely damped.
@@ -39,7 +39,7 @@ class Pieces:
         pairing: Pairing,
         runner: Runner,
         feeds: Feeds,
-        tolerance: float | None,
+        tolerance: Tolerance,
     ) -> None:
         self._baseline, self._pairing, self._runner = baseline, pairing, runner
         self._feeds, self._tolerance = feeds, tolerance
@@ -100,10 +100,12 @@ class Pieces:
     def _judge(self, cut: _Cut, arrays: Mapping[Value, np.ndarray], found: Feeds) -> list[Check]:
         model, feeds = cut.model(arrays)
         expected = open_baseline(model)(feeds)
-        widen = self._tolerance is None
+        tolerance = self._tolerance
+        if isinstance(tolerance, Mapping):
+            tolerance = {f"{name}/piece": each for name, each in tolerance.items()}
         # Two runtimes may round a function's argument differently, but two models cannot.
         baseline = Baseline(Subject(model), exact=() if self._is_one_model else feeds)
-        return list(baseline.judge(feeds, found, expected, self._tolerance, widen).values())
+        return list(baseline.judge(feeds, found, expected, tolerance).values())
 
     def _original_values(self, values: Sequence[Value]) -> dict[Value, np.ndarray]:
         computed = [value.name for value in values if value.name not in self._feeds]
@@ -157,7 +159,9 @@ class _Cut:
 
     def model(self, arrays: Mapping[Value, np.ndarray]) -> tuple[Model, dict[str, np.ndarray]]:
         """The model, and its feeds."""
-        feeds = {v.name: _as_type_of(v, arrays.get(v, self._replaced.get(v))) for v in self.inputs}
+        feeds = {
+            v.name: as_type(arrays.get(v, self._replaced.get(v)), v.dtype) for v in self.inputs
+        }
         # A tensor that is fed is also computed, by the piece before.
         computed = {name: f"{name}/computed" for name in feeds}
         nodes = []
@@ -169,7 +173,7 @@ class _Cut:
             source = computed.get(end.name, end.name) if end.producer else end.name
             if end in self._replaced:
                 source = f"{end.name}/exact"
-                feeds[source] = _as_type_of(end, self._replaced[end])
+                feeds[source] = as_type(self._replaced[end], end.dtype)
             nodes.append(onnx.helper.make_node("Identity", [source], [name]))
         stored = (value.initializer for value in self._values - self.inputs)
         model = cut_out(self._graph.model, nodes, feeds, self.names, filter(None, stored))
@@ -199,11 +203,6 @@ def _detours(failed: Sequence[Value]) -> Iterator[set[Value]]:
 
 def _operands(value: Value) -> list[Value]:
     return lineage.operands(value.producer) if value.producer else []
-
-
-def _as_type_of(value: Value, array: np.ndarray | None) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return np.asarray(array, value.dtype if is_float(value.dtype) else None)
 
 
 def _better(first: Check, second: Check) -> Check:

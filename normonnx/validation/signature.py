@@ -1,4 +1,4 @@
-"""What a model declares of its inputs."""
+"""What a model declares of its inputs and outputs."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from normonnx.errors import InputError
 from normonnx.graph.load import Model
 from normonnx.graph.shapes import numpy_type
 
+_MOST_LISTED = 5
+
 
 @dataclass(frozen=True)
-class Input:
+class Declared:
     name: str
     #: None for a sequence, a map or an optional.
     dtype: np.dtype | None
@@ -22,32 +24,65 @@ class Input:
     dims: tuple[int | str, ...] | None
     has_default: bool
 
-    def require_shape(self, shape: Sequence[int]) -> None:
+    def fits(self, shape: Sequence[int]) -> bool:
         if self.dims is None:
-            return
+            return True
         pairs = zip(self.dims, shape, strict=False)
-        if len(shape) != len(self.dims) or any(isinstance(d, int) and d != s for d, s in pairs):
-            wanted, found = (", ".join(map(str, dims)) for dims in (self.dims, shape))
+        return len(shape) == len(self.dims) and all(isinstance(d, str) or d == s for d, s in pairs)
+
+    def require_shape(self, shape: Sequence[int]) -> None:
+        if not self.fits(shape):
+            wanted, found = (", ".join(map(str, dims or ())) for dims in (self.dims, shape))
             raise InputError(f"the input {self.name!r} must have shape ({wanted}), not ({found})")
 
 
-def inputs_of(model: Model) -> dict[str, Input]:
+@dataclass(frozen=True)
+class Signature:
+    #: "input" or "output".
+    role: str
+    tensors: dict[str, Declared]
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name, each in self.tensors.items() if not each.has_default]
+
+    @property
+    def sole(self) -> Declared:
+        (name,) = self.required
+        return self.tensors[name]
+
+    def __str__(self) -> str:
+        count = len(self.required)
+        if not count:
+            return f"no {self.role}s"
+        noun = f"the {self.role}" if count == 1 else f"{count} {self.role}s"
+        return f"{noun} {listed(self.required)}"
+
+
+def inputs_of(model: Model) -> Signature:
     graph = model.proto.graph
     stored = {tensor.name for tensor in graph.initializer}
     # Before IR version 4 an initializer is listed as an input, but cannot be fed.
-    fed = (i for i in graph.input if i.name not in stored or model.proto.ir_version >= 4)
-    return {info.name: _input(info, info.name in stored or _is_optional(info)) for info in fed}
+    fed = [i for i in graph.input if i.name not in stored or model.proto.ir_version >= 4]
+    defaults = stored | {info.name for info in fed if info.type.HasField("optional_type")}
+    return Signature("input", {info.name: _declared(info, info.name in defaults) for info in fed})
 
 
-def _is_optional(info: onnx.ValueInfoProto) -> bool:
-    return info.type.HasField("optional_type")
+def outputs_of(model: Model) -> Signature:
+    outputs = model.proto.graph.output
+    return Signature("output", {info.name: _declared(info, False) for info in outputs})
 
 
-def _input(info: onnx.ValueInfoProto, has_default: bool) -> Input:
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(map(repr, names[:_MOST_LISTED])) + more
+
+
+def _declared(info: onnx.ValueInfoProto, has_default: bool) -> Declared:
     tensor = info.type.tensor_type
     dims = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
         for dim in tensor.shape.dim
     )
     known = dims if tensor.HasField("shape") else None
-    return Input(info.name, numpy_type(tensor.elem_type), known, has_default)
+    return Declared(info.name, numpy_type(tensor.elem_type), known, has_default)

@@ -74,9 +74,9 @@ def test_a_streaming_model_gets_one_chunk_and_one_state():
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x": X, "z": X, "w": X}, "has no input 'w'"),
+        ({"x": X, "w": X}, "none is named 'w'"),
         ({"x": X}, "'z' is missing"),
-        ({"x": X, "z": X.astype(np.float64)}, "must be float32, not float64"),
+        ({"x": X, "z": X.astype(np.int8)}, "must be float32, not int8"),
         ({"x": X, "z": noise(2, 5)}, r"must have shape \(N, 4\), not \(2, 5\)"),
         ({"x": X, "z": noise(4)}, "must have shape"),
         ({"x": X, "z": np.array([{}])}, "pickled"),

@@ -1,7 +1,6 @@
 """Each norm against the reference, on the input that it really received."""
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -102,20 +101,6 @@ def test_a_near_miss_that_the_runtime_fuses_is_named():
     assert "takes these nodes for a norm" in norm.cause
     assert output.place
     assert "stops a fusion" in output.cause
-
-
-@pytest.mark.parametrize(("deviation", "warnings"), [(1, 0), (500, 1)])
-def test_overflow_of_float16_statistics_is_a_warning(deviation, warnings):
-    x = (noise(4, 64) * deviation).astype(np.float16)
-    report = normonnx.validate(layer_norm("float16"), inputs={"x": x})
-    assert len(report.warnings) == warnings
-    assert all("'y'" in each and "float16" in each for each in report.warnings)
-
-
-def test_the_checker_warns_of_overflow_too():
-    checker = NormChecker(load(layer_norm("float16")), open_session)
-    with pytest.warns(RuntimeWarning, match="float16 statistics"):
-        checker.check({"x": ort.OrtValue.ortvalue_from_numpy(np.float16(noise(4, 64) * 500))})
 
 
 def test_overflow_is_given_as_the_cause():

@@ -57,7 +57,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 
     parser.handle_starttag, parser.handle_data = start, texts.append
     parser.feed((tmp_path / "report.html").read_text())
-    assert (tags.count("svg"), tags.count("circle"), tags.count("rect")) == (2, 2, 2)
+    assert (tags.count("svg"), tags.count("circle"), tags.count("rect")) == (2, 1, 2)
     assert "script" not in tags
     assert all(link.startswith("data:") for link in links)
     assert NAME in texts
@@ -76,7 +76,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     ],
 )
 def test_bad_input(arguments, message):
-    np.savez("wide.npz", x=noise(2, 4).astype(np.float64))
+    np.savez("wide.npz", x=noise(2, 4).astype(np.int8))
     text = "g (float[2] x) => (float[2] y) { y = acme.Mystery(x) }"
     onnx.save(parse(text, domains=', "acme" : 1'), "unknown.onnx")
     status, _, err = command("validate", *arguments)

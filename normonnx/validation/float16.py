@@ -1,0 +1,231 @@
+"""Computing each norm on its real input, with its results rounded to float16.
+
+ONNX Runtime's CPU provider computes most float16 nodes in float32, which hides what a GPU or an NPU
+does. So the nodes run one by one in float32 here, and each result is rounded afterwards.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+import onnx
+
+from normonnx.emit.builder import Builder
+from normonnx.emit.primitives import emit_primitives
+from normonnx.errors import ModelError
+from normonnx.execute.compare import TOLERANCES, Check, Status, compare, worse
+from normonnx.execute.fragment import FragmentRunner
+from normonnx.execute.runners import open_baseline
+from normonnx.execute.taps import Arrays, Taps
+from normonnx.graph.graph import Graph
+from normonnx.graph.nodes import Node, Value
+from normonnx.progress import track
+from normonnx.recognize import rules
+from normonnx.tensors import FLOAT16, FLOAT32, Tensor, evaluate, is_float
+from normonnx.validation.conditioning import Conditioning
+from normonnx.validation.inputs import FeedSet
+from normonnx.validation.oracles import Oracle, ReferenceOracle
+
+LARGEST = float(np.finfo(FLOAT16).max)
+#: With less headroom, an input twice as large makes a square overflow.
+LOW_HEADROOM = 4
+_OPSET_OF_DEFINITIONS = 17
+_SAFE = "`normonnx optimize --target float16-safe` rewrites it so that it needs no float32"
+_WIDEN = "`normonnx optimize` widens it to float32, and `--target float16-safe` needs no float32"
+_KEEP = "`normonnx optimize` cannot rewrite it, so keep these nodes in float32"
+_TOO_LARGE = (
+    "its input does not fit in float16, so no rewrite of the norm helps. Keep the layers that lead "
+    "to it in float32, or scale them down"
+)
+
+
+def squares_in_float16(oracle: Oracle) -> bool:
+    """Whether the graph itself says that the squares or sums are float16."""
+    for node in oracle.nodes:
+        is_square = node.op == "Pow" or (node.op == "Mul" and node.inputs[0] is node.inputs[1])
+        if (is_square or node.op in rules.REDUCTIONS) and node.inputs[0].dtype == FLOAT16:
+            return True
+    return any(map(_stashes_float16, oracle.nodes))
+
+
+class Float16Checks:
+    """With `everywhere`, every result is rounded. Without, those that the graph has as float16."""
+
+    def __init__(
+        self, graph: Graph, oracles: Sequence[Oracle], everywhere: bool, tolerance: float | None
+    ) -> None:
+        self._oracles, self._everywhere, self._tolerance = oracles, everywhere, tolerance
+        self._reachable = [each for each in oracles if each.is_reachable]
+        self._taps = Taps(graph, [(each.scope, _variables(each)) for each in self._reachable])
+        self.model = self._taps.model
+        self._runner = FragmentRunner()
+
+    def run(self, feeds: FeedSet) -> list[Check]:
+        """The worst check of each norm, with its least headroom."""
+        run = open_baseline(self.model)
+        runs: dict[Oracle, list[Check]] = {oracle: [] for oracle in self._oracles}
+        for label in feeds.sources:
+            given = feeds.read(label)
+            for oracle, check in self.judge(given, run(given)):
+                runs[oracle].append(replace(check, feeds=label))
+        return [_worst(oracle, checks) for oracle, checks in runs.items()]
+
+    def judge(self, feeds: Arrays, results: Arrays) -> Iterator[tuple[Oracle, Check]]:
+        for index, oracle in enumerate(track(self._reachable, "Computing norms in float16")):
+            for values in self._taps.read(index, feeds, results):
+                try:
+                    yield oracle, self._check(oracle, values)
+                except (ModelError, ValueError) as error:
+                    yield oracle, oracle.unchecked(f"its nodes do not run alone: {error}")
+
+    @np.errstate(all="ignore")
+    def _check(self, oracle: Oracle, tapped: Arrays) -> Check:
+        constants = {v.name: oracle.graph.constants.get(v) for v in _operands(oracle)}
+        values = {name: each for name, each in constants.items() if each is not None} | dict(tapped)
+        data = [
+            v.name for v in oracle.inputs if v.name in tapped and is_float(values[v.name].dtype)
+        ]
+        largest = max((float(np.abs(values[name]).max(initial=0)) for name in data), default=0)
+        if largest > LARGEST and (self._everywhere or largest == np.inf):
+            where = f"its input reaches {largest:.3g}"
+            failed = Check(oracle.name, oracle.kind, Status.FAILED, np.inf, where=where)
+            return replace(failed, cause=_TOO_LARGE, headroom=LARGEST / largest)
+        if self._everywhere:
+            values |= {name: _rounded(values[name]) for name in data}
+
+        program = _program(oracle, values, self._everywhere)
+        found, peaks = program.run(self._runner, program.narrow)
+        slack: np.ndarray | float = 0.0
+        if isinstance(oracle, ReferenceOracle):
+            expected = oracle.reference(values)
+            if self._tolerance is None and expected.size:
+                slack = Conditioning(oracle.match, values).slack(FLOAT16)
+        else:
+            expected = program.run(self._runner, ())[0]
+        tolerance = TOLERANCES[FLOAT16] if self._tolerance is None else self._tolerance
+        check = compare(oracle.name, oracle.kind, found, expected, tolerance, slack)
+        peak = max([largest * self._everywhere, *peaks.values()])
+        check = replace(check, headroom=LARGEST / peak if peak else None)
+        return self._explained(check, oracle, peaks) if check.failed or peak > LARGEST else check
+
+    def _explained(self, check: Check, oracle: Oracle, peaks: dict[str, float]) -> Check:
+        advice = _SAFE if self._everywhere else _WIDEN
+        if not isinstance(oracle, ReferenceOracle) or oracle.match.obstacle:
+            advice = _KEEP
+        elif _is_fused(oracle.nodes) and not any(map(_stashes_float16, oracle.nodes)):
+            advice = (
+                f"A runtime that computes this op in float32 inside is safe. Otherwise, {_SAFE}"
+            )
+        for step, peak in peaks.items():
+            if peak > LARGEST:
+                where = f"{step} reaches {peak:.3g}, past float16's {LARGEST:.0f}"
+                return replace(
+                    check, status=Status.FAILED, where=where, cause=f"overflow. {advice}"
+                )
+        return replace(check, cause=f"its squares or its ε lose their digits in float16. {advice}")
+
+
+@dataclass(frozen=True)
+class _Program:
+    nodes: Sequence[onnx.NodeProto]
+    opset: int
+    arrays: Arrays
+    output: str
+    #: The tensors that are float16.
+    narrow: Container[str]
+    #: What to call the result of a node, by its op.
+    terms: dict[str, str]
+
+    def run(
+        self, runner: FragmentRunner, narrow: Container[str]
+    ) -> tuple[np.ndarray, dict[str, float]]:
+        """The output, and the largest value of each step before it was rounded, in order."""
+        arrays = {n: _widened(_rounded(a) if n in narrow else a) for n, a in self.arrays.items()}
+        peaks: dict[str, float] = {}
+        for node in self.nodes:
+            name = node.output[0]
+            (result,) = runner.run([node], self.opset, arrays, [name])
+            if name in narrow and is_float(result.dtype):
+                step = self.terms.get(node.op_type, f"{node.op_type} {node.name or name!r}")
+                peak = np.abs(result).max(initial=0, where=np.isfinite(result))
+                peaks[step] = max(peaks.get(step, 0), float(peak))
+                result = _rounded(result)
+            arrays[name] = result
+        return arrays[self.output], peaks
+
+
+def _program(oracle: Oracle, values: Arrays, everywhere: bool) -> _Program:
+    """The norm as the graph spells it. A fused op has no spelling, and takes its definition."""
+    numbers = itertools.count()
+    b = Builder(oracle.graph.opset, lambda stem: f"{stem}/{next(numbers)}", "float16/")
+    output, terms = oracle.outputs[0].name, {}
+    is_defined = isinstance(oracle, ReferenceOracle) and _is_fused(oracle.nodes)
+    if isinstance(oracle, ReferenceOracle) and is_defined:
+        b.opset, norm = _OPSET_OF_DEFINITIONS, oracle.match.norm
+        x = evaluate(oracle.match.x, values)
+        parameters = {name: evaluate(each, values) for name, each in norm.parameters.items()}
+        if "residual" in parameters:
+            x = x + parameters.pop("residual")
+        norm = replace(norm, parameters=parameters).biased(x.shape)
+        source = Tensor(b.op("Identity", b.constant(x, FLOAT32)), FLOAT32, x.shape)
+        output = emit_primitives(b, norm, source)[0]
+        terms = dict.fromkeys((node.op_type for node in b.nodes), "a result inside it")
+        terms |= {"Mul": "a square in its variance", "Identity": "its input"}
+    else:
+        for node in oracle.nodes:
+            _append(b, node, splits_lengths=everywhere)
+    arrays = {**values, **b.data}
+    narrow = {*arrays, *(node.output[0] for node in b.nodes)}
+    if not everywhere and not is_defined:
+        narrow = {node.output.name for node in oracle.nodes if node.output.dtype == FLOAT16}
+    return _Program(b.nodes, b.opset, arrays, output, narrow, terms)
+
+
+def _append(b: Builder, node: Node, splits_lengths: bool) -> None:
+    if node.op != "ReduceL2" or not splits_lengths:
+        b.nodes.append(node.proto)
+        return
+    # The sum of the squares must fit too, and not only its root.
+    total = onnx.NodeProto()
+    total.CopyFrom(node.proto)
+    total.op_type, total.output[0] = "ReduceSumSquare", b.name("sum")
+    b.nodes += [total, onnx.helper.make_node("Sqrt", total.output, node.proto.output)]
+
+
+def _is_fused(nodes: Sequence[Node]) -> bool:
+    """Inference BatchNormalization takes no statistics, and runs as it is."""
+    is_stored = nodes[0].op == "BatchNormalization" and not rules.is_training(nodes[0])
+    return any("Norm" in node.op or "::" in node.op for node in nodes[is_stored:])
+
+
+def _stashes_float16(node: Node) -> bool:
+    return node.attributes.get("stash_type") == onnx.TensorProto.FLOAT16
+
+
+def _operands(oracle: Oracle) -> list[Value]:
+    inside = set(oracle.nodes)
+    read = (value for node in oracle.nodes for value in filter(None, node.inputs))
+    return list(dict.fromkeys([*oracle.inputs, *(v for v in read if v.producer not in inside)]))
+
+
+def _variables(oracle: Oracle) -> list[Value]:
+    return [value for value in _operands(oracle) if not value.is_constant]
+
+
+def _rounded(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array.astype(FLOAT16), FLOAT32) if is_float(array.dtype) else array
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array, FLOAT32 if is_float(array.dtype) else None, order="C")
+
+
+def _worst(oracle: Oracle, checks: list[Check]) -> Check:
+    if not checks:
+        return oracle.unchecked("these inputs do not reach it")
+    headrooms = [check.headroom for check in checks if check.headroom is not None]
+    return replace(reduce(worse, checks), headroom=min(headrooms, default=None))
