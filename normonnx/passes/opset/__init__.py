@@ -1,7 +1,8 @@
 """Moving a model to another opset, node by node.
 
 1. `norms`: the norm ops that the new opset lacks are spelled out.
-2. `changes`: each node gets the syntax of the new opset, and keeps its meaning.
+2. `lowering`: so are the other ops and options that it lacks, still at the old opset.
+3. `changes`: each node gets the syntax of the new opset, and keeps its meaning.
 
 `checks` judges each step. ONNX's version converter is not used: it drops functions and metadata,
 knows few ways down, and silently changes the meaning of several ops on the way up.
@@ -9,6 +10,7 @@ knows few ways down, and silently changes the meaning of several ops on the way 
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import onnx
@@ -18,8 +20,10 @@ from normonnx.emit.builder import require_opset
 from normonnx.errors import ModelError
 from normonnx.graph.graph import Graph, delete_where, opsets_of
 from normonnx.graph.load import Model
+from normonnx.graph.nodes import Node
 from normonnx.passes.opset.changes import respell
 from normonnx.passes.opset.checks import Checker, require_loadable, require_runtime_knows
+from normonnx.passes.opset.lowering import lower
 from normonnx.passes.opset.move import Move, Unmovable, differs
 from normonnx.passes.opset.norms import spell_out_norms
 from normonnx.passes.plan import Plan
@@ -51,6 +55,8 @@ def _convert(model: Model, opset: int, check: bool) -> Plan:
     original, graph = model.copy(), Graph(model)
     checker = Checker(graph, check)
     norms = spell_out_norms(graph, opset, check)
+    if opset < graph.opset:
+        _lower_nodes(graph, opset, checker)
     _respell_nodes(graph, opset, checker)
     proto = graph.finish(close_calls=False).proto
     # Calls were opened up, and the custom ops get new bodies.
@@ -59,6 +65,27 @@ def _convert(model: Model, opset: int, check: bool) -> Plan:
     if check:
         require_loadable(model, original)
     return norms
+
+
+def _lower_nodes(graph: Graph, opset: int, checker: Checker) -> None:
+    pending = list(graph.nodes())[::-1]
+    while pending:
+        node = pending.pop()
+        if not node.is_alive:
+            continue
+        move = Move(graph, node, opset, written_at=graph.opset)
+        lower(move)
+        if move.is_changed:
+            checker.require_same(move)
+            added = graph.replace([node], move.b.nodes, move.b.data)
+            pending += reversed(list(_with_bodies(added)))
+
+
+def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from _with_bodies(body.ordered())
 
 
 def _respell_nodes(graph: Graph, opset: int, checker: Checker) -> None:
