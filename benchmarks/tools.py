@@ -1,18 +1,24 @@
 """Sets `normonnx optimize` beside other optimizers: what each leaves undone, and what it costs.
 
-Usage: python -m benchmarks.tools FOLDER [NAME]...    (models/build.py fills the folder)
+Usage: python -m benchmarks.tools FOLDER [NAME]...
+
+models/build.py and models/compared.py fill the folder.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
+import re
 import subprocess
 import tempfile
+from collections.abc import Container, Iterable
 from pathlib import Path
+
+import onnx
 
 import normonnx
 from benchmarks.process import cost_of
-from normonnx.recognize.rules import REDUCTIONS
 
 _ONNXSCRIPT = """import sys, onnx_ir, onnxscript.optimizer
 onnx_ir.save(onnxscript.optimizer.optimize(onnx_ir.load(sys.argv[1])), sys.argv[2])"""
@@ -30,32 +36,71 @@ TOOLS = {
     "onnxscript": ["-c", _ONNXSCRIPT, "IN", "OUT"],
     "ORT": ["-c", _ORT, "IN", "OUT"],
 }
+_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "GlobalAveragePool")
+#: What may stand between a norm's reduction and its root: a share, an ε, casts and quantizers.
+_BEFORE_ROOT = ("Add", "Mul", "Div", "Cast", "Reshape", "QuantizeLinear", "DequantizeLinear")
+_RUNTIME_NORM = re.compile(r"(Skip|Simplified|Embed).*LayerNormalization|(Skip)?GroupNorm")
 
 
 def undone(path: Path) -> int:
-    """Norms that could be folded, or that take their statistics or their groups by hand."""
-    return sum(
-        (entry.action == "folded" and entry.kind != "affine")
-        or not set(entry.spelling).isdisjoint(REDUCTIONS)
-        or (entry.kind == "group" and "Reshape" in entry.spelling)
-        for entry in normonnx.inspect(path, "kernels", check=False).entries
-        if entry.kind != "near-miss"
-    )
+    """The norms that are neither folded nor one portable op. normonnx has no part in this count."""
+    nodes = onnx.load(path, load_external_data=False).graph.node
+    producers = {name: node for node in nodes for name in node.output}
+
+    def follows(node: onnx.NodeProto, ops: Container[str], steps: int) -> bool:
+        before = [producers[name] for name in node.input if name in producers]
+        return any(each.op_type in ops for each in before) or any(
+            follows(each, ops, steps - 1)
+            for each in before
+            if steps and each.op_type in _BEFORE_ROOT
+        )
+
+    def is_undone(node: onnx.NodeProto) -> bool:
+        if node.op_type == "Sqrt":
+            return follows(node, _REDUCTIONS, 6)
+        if node.op_type == "InstanceNormalization":
+            return follows(node, ["Reshape"], 0)
+        if node.op_type == "BatchNormalization":
+            is_training = any(each.name == "training_mode" and each.i for each in node.attribute)
+            is_measured = is_training or follows(node, _REDUCTIONS, 1)
+            return is_measured or follows(node, ["Conv", "ConvTranspose"], 1)
+        if node.domain == "normonnx":
+            return False
+        return node.op_type == "ReduceL2" or bool(_RUNTIME_NORM.fullmatch(node.op_type))
+
+    return sum(map(is_undone, nodes))
 
 
-def compare(path: Path, repeats: int) -> tuple[list[str], list[str]]:
-    counts, costs = [path.stem, str(undone(path))], [path.stem, f"{path.stat().st_size / 1e6:.0f}"]
+def listed(path: Path) -> int:
+    entries = normonnx.inspect(path, check=False).entries
+    return sum(entry.kind not in ("affine", "hard-swish") for entry in entries)
+
+
+def compare(path: Path, modules: int | None, repeats: int) -> tuple[list[str], list[str]]:
+    counts = [
+        path.stem,
+        "" if modules is None else str(modules),
+        str(listed(path)),
+        str(undone(path)),
+    ]
+    costs = [path.stem, f"{path.stat().st_size / 1e6:.0f}"]
     for arguments in TOOLS.values():
         with tempfile.TemporaryDirectory() as folder:
             files = {"IN": path, "OUT": Path(folder, "out.onnx")}
             try:
                 cost = str(cost_of([files.get(each, each) for each in arguments], repeats))
                 count = str(undone(files["OUT"]))
-            except (subprocess.CalledProcessError, normonnx.ModelError):
+            except subprocess.CalledProcessError:
                 count = cost = "fails"
         counts.append(count)
         costs.append(cost)
     return counts, costs
+
+
+def print_table(columns: list[str], rows: Iterable[list[str]]) -> None:
+    for row in (["model", *columns], ["---", *["--:"] * len(columns)], *rows):
+        print(f"| {' | '.join(row)} |")
+    print()
 
 
 def main() -> None:
@@ -64,14 +109,12 @@ def main() -> None:
     parser.add_argument("names", nargs="*")
     parser.add_argument("--repeats", type=int, default=2)
     given = parser.parse_args()
-    paths = [given.folder / f"{name}.onnx" for name in given.names]
-    results = [
-        compare(path, given.repeats) for path in paths or sorted(given.folder.glob("*.onnx"))
-    ]
-    for column, rows in zip(("before", "MB"), zip(*results, strict=True), strict=True):
-        for row in (["model", column, *TOOLS], ["---", *["--:"] * (len(TOOLS) + 1)], *rows):
-            print(f"| {' | '.join(row)} |")
-        print()
+    modules = json.loads((given.folder / "norms.json").read_text())
+    paths = sorted(given.folder.glob("*.onnx")) + sorted(given.folder.glob("shipped/*.onnx"))
+    paths = [path for path in paths if path.stem in given.names or not given.names]
+    results = [compare(path, modules.get(path.stem), given.repeats) for path in paths]
+    print_table(["in PyTorch", "listed", "before", *TOOLS], (counts for counts, _ in results))
+    print_table(["MB", *TOOLS], (costs for _, costs in results))
 
 
 if __name__ == "__main__":
