@@ -7,7 +7,8 @@ import pytest
 from support import noise, op_counts, parse, statistics
 
 import normonnx
-from normonnx.passes import fold, forms
+from normonnx.passes import forms
+from normonnx.passes.fold import layers
 
 
 def assert_refused(model, target="kernels"):
@@ -30,13 +31,12 @@ def conv_model():
 
 
 def plant_in_fold(monkeypatch):
-    right = fold.folded
+    right = layers.scaled_weight
 
     def wrong(*arguments):
-        weight, bias = right(*arguments)
-        return weight.swapaxes(2, 3), bias
+        return right(*arguments).swapaxes(2, 3)
 
-    monkeypatch.setattr(fold, "folded", wrong)
+    monkeypatch.setattr(layers, "scaled_weight", wrong)
 
 
 @pytest.mark.parametrize("shape", ["4,4,4,4", "N,4,H,W", "8,4,512,512"])

@@ -42,6 +42,10 @@ def _divide(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return (top - np.fmod(top, bottom)) // bottom if top.dtype.kind in "iu" else top / bottom
 
 
+def _multiply_matrices(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return left @ right if left.dtype.kind in "iu" else np.matmul(left, right, dtype=np.float64)
+
+
 def _reshape(attributes: Attributes, x: np.ndarray, target: np.ndarray) -> np.ndarray:
     return x.reshape(resolve_reshape(x.shape, target.tolist(), attributes.get("allowzero", 0)))
 
@@ -119,6 +123,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Sigmoid": _elementwise(lambda x: 1 / (1 + np.exp(-x.astype(np.float64)))),
     "Max": _elementwise(lambda *all: np.maximum.reduce(np.broadcast_arrays(*all))),
     "Min": _elementwise(lambda *all: np.minimum.reduce(np.broadcast_arrays(*all))),
+    "MatMul": _elementwise(_multiply_matrices),
     "Equal": lambda _, x, y: np.equal(x, y),
     "Clip": _clip,
     "Softmax": _softmax,

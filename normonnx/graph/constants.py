@@ -48,6 +48,9 @@ class Constants:
         ):
             available = sum(count(value.shape) for value in operands)
             output.is_constant = elements <= max(available, MOST_COMPUTED_ELEMENTS)
+            if node.op == "MatMul":
+                # A matrix times a vector is quick to compute. Two matrices may take minutes.
+                output.is_constant &= any(count(v.shape) in v.dims for v in operands)
         elif elements <= MOST_SIZES and (sizes := self._compute_sizes(node)) is not None:
             if any(each is None or isinstance(each, Size) for each in sizes.flat):
                 output.sizes = sizes

@@ -8,6 +8,7 @@ from normonnx.passes import activations, fold, unfolded, weights
 from normonnx.passes.linear import repeated_layers
 from normonnx.passes.plan import Action, Decision, Plan, Settings
 from normonnx.passes.rewriter import Rewriter
+from normonnx.passes.transposes import cancel_transposes
 from normonnx.progress import track
 from normonnx.reasons import Refusal
 
@@ -33,6 +34,7 @@ def apply(graph: Graph, plan: Plan, settings: Settings) -> Plan:
             _carry_out(rewriter, unfolded.explained(rewriter, decision))
     if may_fold and has_lowered:
         fold.fold_all(rewriter)  # The Mul of a lowered BatchNorm may fold where the whole did not.
+    cancel_transposes(rewriter)
     return rewriter.carried_out()
 
 

@@ -19,7 +19,6 @@ from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
 from normonnx.passes.rewriter import sources
 from normonnx.reasons import Cause, Reason, Refusal
-from normonnx.recognize.affine import Affine
 from normonnx.sizes import count, is_static
 from normonnx.tensors import FLOAT16, FLOAT64, is_float, resolution
 
@@ -124,52 +123,60 @@ def why_not_constant(value: Value, role: str) -> Reason | None:
     return Reason(Cause.NOT_CONSTANT, f"{role} is not constant")
 
 
-def why_fixed(layer: Linear, x: Value) -> Reason | None:
-    """Why nothing can be folded into the layer, which would then read `x`."""
+def why_fixed(layer: Linear) -> Reason | None:
+    """Why the layer cannot get a new weight and bias."""
     objection = why_quantized(layer.weight) or why_not_constant(layer.weight, "the layer's weight")
     if layer.bias:
         objection = objection or why_not_constant(layer.bias, "the layer's bias")
     # ONNX Runtime quantizes the weights of a layer that it finds behind a DequantizeLinear.
-    return objection or why_quantized(x)
+    return objection or why_quantized(layer.x)
 
 
-def folded(
-    constants: Constants, layer: Linear, chain: Affine, is_before: bool
-) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The new weight, None if it stays, and the new bias, None if there is none."""
-    attributes, dtype = layer.node.attributes, layer.weight.dtype
-    bias = _read(constants, layer.bias).astype(FLOAT64) if layer.bias else np.zeros(())
-    bias = bias * attributes.get("beta", 1.0)
-    if bias.shape[-1:] not in ((), (1,), (layer.outputs,)):
-        raise Refusal(Cause.UNKNOWN_SHAPE, "the layer's bias does not fit its weight")
-    weight, scales = None, (chain.scale != 1).any()
-    if scales or is_before:
-        blocks = _read(constants, layer.weight).reshape(layer.blocks)
-    if scales:
-        weight = _scaled(layer, blocks, chain.scale, is_before).reshape(layer.weight.dims)
-    if not is_before:
-        bias = bias * chain.scale + chain.shift
-    elif chain.shift.any():
-        order = "giok" if layer.inputs_first else "goik"
-        shift = np.broadcast_to(chain.shift, layer.inputs).reshape(layer.blocks[0], -1)
-        moved = np.einsum(f"{order},gi->go", blocks, shift, dtype=FLOAT64, casting="unsafe")
-        bias = bias + attributes.get("alpha", 1.0) * moved.reshape(-1)
-    if not bias.any() and not layer.bias:
-        return weight, None
-    bias = np.broadcast_to(bias, (*bias.shape[:-1], layer.outputs))
-    if not np.abs(bias).max() <= float(ml_dtypes.finfo(dtype).max):
-        raise Refusal(Cause.OUT_OF_RANGE, f"the folded bias would overflow {dtype}")
-    return weight, bias.astype(dtype)
-
-
-def _read(constants: Constants, value: Value) -> np.ndarray:
+def read_constant(constants: Constants, value: Value) -> np.ndarray:
     array = constants.get(value)
     if array is None:
         raise Refusal(Cause.NOT_CONSTANT, f"the constant {value.name!r} cannot be computed")
     return array
 
 
-def _scaled(layer: Linear, blocks: np.ndarray, scale: np.ndarray, is_input: bool) -> np.ndarray:
+def read_bias(constants: Constants, layer: Linear) -> np.ndarray:
+    """What the layer adds to its products, in float64."""
+    bias = read_constant(constants, layer.bias).astype(FLOAT64) if layer.bias else np.zeros(())
+    if bias.shape[-1:] not in ((), (1,), (layer.outputs,)):
+        raise Refusal(Cause.UNKNOWN_SHAPE, "the layer's bias does not fit its weight")
+    return bias * layer.node.attributes.get("beta", 1.0)
+
+
+def folded_bias(
+    constants: Constants, layer: Linear, scale: np.ndarray, shift: np.ndarray, is_before: bool
+) -> np.ndarray | None:
+    """The new bias, None if there is none."""
+    bias = read_bias(constants, layer)
+    if not is_before:
+        bias = bias * scale + shift
+    elif shift.any():
+        blocks = read_constant(constants, layer.weight).reshape(layer.blocks)
+        order = "giok" if layer.inputs_first else "goik"
+        shift = np.broadcast_to(shift, layer.inputs).reshape(layer.blocks[0], -1)
+        moved = np.einsum(f"{order},gi->go", blocks, shift, dtype=FLOAT64, casting="unsafe")
+        bias = bias + layer.node.attributes.get("alpha", 1.0) * moved.reshape(-1)
+    if not bias.any() and not layer.bias:
+        return None
+    bias = np.broadcast_to(bias, (*bias.shape[:-1], layer.outputs))
+    return rounded(bias, layer.weight.dtype, "bias")
+
+
+def rounded(array: np.ndarray, dtype: np.dtype, role: str) -> np.ndarray:
+    if not np.abs(array).max() <= float(ml_dtypes.finfo(dtype).max):
+        raise Refusal(Cause.OUT_OF_RANGE, f"the folded {role} would overflow {dtype}")
+    return array.astype(dtype)
+
+
+def scaled_weight(
+    constants: Constants, layer: Linear, scale: np.ndarray, is_input: bool
+) -> np.ndarray:
+    """The weight times a scale per input or per output channel."""
+    blocks = read_constant(constants, layer.weight).reshape(layer.blocks)
     axis = 1 if is_input == layer.inputs_first else 2
     shape = [layer.blocks[0], 1, 1, 1]
     shape[axis] = layer.blocks[axis]
@@ -177,11 +184,12 @@ def _scaled(layer: Linear, blocks: np.ndarray, scale: np.ndarray, is_input: bool
     others = (3 - axis, 3)
     # The peak of each channel, found without a second array of the weight's size.
     peaks = np.maximum(blocks.max(others, keepdims=True), -blocks.min(others, keepdims=True))
-    _check_range(peaks.astype(FLOAT64), np.abs(scale), blocks.dtype)
-    return np.multiply(blocks, scale, out=np.empty_like(blocks), dtype=FLOAT64, casting="unsafe")
+    require_in_range(peaks.astype(FLOAT64), np.abs(scale), blocks.dtype)
+    scaled = np.multiply(blocks, scale, out=np.empty_like(blocks), dtype=FLOAT64, casting="unsafe")
+    return scaled.reshape(layer.weight.dims)
 
 
-def _check_range(peaks: np.ndarray, scale: np.ndarray, dtype: np.dtype) -> None:
+def require_in_range(peaks: np.ndarray, scale: np.ndarray, dtype: np.dtype) -> None:
     limits, scaled = ml_dtypes.finfo(dtype), peaks * scale
     if not scaled.max() <= float(limits.max):
         raise Refusal(Cause.OUT_OF_RANGE, f"the folded weights would overflow {dtype}")

@@ -10,7 +10,7 @@ from normonnx.choices import Pass, Target
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.standard import emit_standard
 from normonnx.graph.nodes import Node, Value
-from normonnx.passes.fold import CANCELLATION, cancels
+from normonnx.passes.fold.precision import CANCELLATION, cancels
 from normonnx.passes.forms import NO_LAYER, replacement
 from normonnx.passes.linear import LINEAR_OPS, why_not_constant
 from normonnx.passes.plan import Action, Decision

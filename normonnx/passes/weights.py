@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from normonnx.graph.nodes import Node
-from normonnx.passes.linear import why_quantized
+from normonnx.graph.arithmetic import OPERATIONS, RESHAPES
+from normonnx.graph.nodes import Node, Value
+from normonnx.passes.linear import read_constant, why_quantized
 from normonnx.passes.probe_sizes import Probe
 from normonnx.passes.rewriter import Rewriter
 from normonnx.reasons import Cause, Refusal
 from normonnx.recognize.match import Match
-from normonnx.recognize.rules import VIEWS
-from normonnx.sizes import is_static
+from normonnx.sizes import count, is_static
 from normonnx.tensors import FLOAT64
 
 
@@ -28,9 +28,12 @@ def fold_weight(rewriter: Rewriter, match: Match) -> None:
         except ValueError as error:
             text = f"its parameters do not fit its input: {error}"
             raise Refusal(Cause.UNKNOWN_SHAPE, text) from error
-        while (view := nodes[-1].output.sole_reader()) and _is_reshape(view):
-            nodes.append(view)
-            weight = weight.reshape(view.output.dims)
+        while (node := nodes[-1].output.sole_reader()) and _finishes(node, nodes[-1].output):
+            if node in rewriter.protected:
+                break
+            others = [read_constant(constants, v) for v in node.inputs if v is not nodes[-1].output]
+            weight = OPERATIONS[node.op](node.attributes, weight, *others)
+            nodes.append(node)
         output = nodes[-1].output
         weight = weight.astype(output.dtype)
     if not np.isfinite(weight.astype(FLOAT64) if weight.itemsize < 4 else weight).all():
@@ -44,5 +47,13 @@ def fold_weight(rewriter: Rewriter, match: Match) -> None:
     rewriter.replace(nodes[-1:], b, Probe(nodes))
 
 
-def _is_reshape(node: Node) -> bool:
-    return node.op in VIEWS and node.op != "Transpose" and is_static(node.output.shape)
+def _finishes(node: Node, weight: Value) -> bool:
+    """Whether the node gives the weight its shape back, or its length."""
+    others = [value for value in node.inputs if value is not weight]
+    if node.op not in (*RESHAPES, "Mul") or len(others) != len(node.inputs) - 1:
+        return False
+    has_constants = all(value and value.is_constant for value in others)
+    is_static_size = is_static(node.output.shape) and count(node.output.shape) == count(
+        weight.shape
+    )
+    return has_constants and is_static_size

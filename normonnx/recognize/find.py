@@ -16,7 +16,7 @@ from normonnx.recognize.match import Match, NearMiss
 from normonnx.recognize.near_misses import near_misses
 from normonnx.recognize.neighbours import with_neighbours
 from normonnx.recognize.regions import matches_in
-from normonnx.recognize.stored import stored_norms
+from normonnx.recognize.stored import spectral_norms, stored_norms
 from normonnx.recognize.trace import LONGEST_PATH, Trace
 from normonnx.tensors import is_float
 
@@ -42,6 +42,8 @@ def find(graph: Graph, for_kernels: bool = False) -> Findings:
         found.append(finding)
         taken.update(finding.nodes)
 
+    for match in spectral_norms(graph):
+        add(match)
     for node in graph.nodes():
         if node.proto.domain == ops.DOMAIN:
             add(read_custom(graph, node))

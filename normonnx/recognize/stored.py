@@ -1,4 +1,4 @@
-"""The norms that use stored statistics alone: inference BatchNorm and mean-only."""
+"""The norms that use stored statistics alone: inference BatchNorm, mean-only and spectral."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ from normonnx.recognize.affine import ARITHMETIC, Affine, extensions, read_step,
 from normonnx.recognize.algebra import UNIT, ZERO, NoMeaning, Polynomial, Root, X, product
 from normonnx.recognize.match import Match, NearMiss
 from normonnx.recognize.parameters import materialize
+from normonnx.recognize.spectral import spelled_spectral_norm
 from normonnx.recognize.terms import split_off_mean
 from normonnx.recognize.trace import Trace
+from normonnx.tensors import is_float
 
 #: Subtract, divide, scale and shift.
 _LONGEST_SPELLING = 4
@@ -39,6 +41,16 @@ def stored_norms(graph: Graph, taken: Container[Node]) -> Iterator[Match | NearM
                 with suppress(NoMeaning):
                     yield _spelled(graph, chain)
                     break
+
+
+def spectral_norms(graph: Graph) -> Iterator[Match]:
+    """Each as the weight norm that it equals: all of w gets the length ‖w‖ / sigma."""
+    for weight, sigma, nodes in filter(None, map(spelled_spectral_norm, graph.nodes())):
+        array, divisor = graph.constants.get(weight), graph.constants.scalar(sigma)
+        if array is not None and divisor and is_float(weight.dtype):
+            length = np.asarray(np.linalg.norm(array.astype(np.float64).ravel()) / divisor)
+            norm = Norm(Kind.WEIGHT, tuple(range(array.ndim)), {"scale": length}, 0.0)
+            yield Match(norm, weight, nodes)
 
 
 def _may_begin_a_norm(node: Node) -> bool:

@@ -7,6 +7,7 @@ import onnx
 from onnx import helper
 
 from normonnx.graph.functions import instantiate
+from normonnx.graph.identities import drop_identity
 from normonnx.graph.shapes import schema_of
 from normonnx.passes.opset.changes import BECAME_INPUTS, REDUCTIONS
 from normonnx.passes.opset.einsum import einsum
@@ -84,11 +85,8 @@ def _cast_like(m: Move) -> str | None:
 
 def _identity(m: Move) -> None:
     """Drop one that a lowering left, such as a cast to the same type."""
-    node = m.node
-    if node.is_new and not node.output.is_output:
-        for reader in list(node.output.readers):
-            m.graph.redirect(reader, node.output, node.inputs[0])
-        m.graph.replace([node], [], {})
+    if m.node.is_new:
+        drop_identity(m.graph, m.node)
 
 
 def _layer_normalization(m: Move) -> list[str] | None:

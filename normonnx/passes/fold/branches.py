@@ -1,0 +1,275 @@
+"""Merging the summed branches of one input into one Conv, as in RepVGG and MobileOne.
+
+A bare BatchNorm is a Conv whose kernel is its scale times the identity. Convs whose windows line
+up are one Conv: the smaller kernels are padded with zeros, and all are added.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from normonnx.emit.builder import Builder
+from normonnx.graph.nodes import Node, Value, in_order
+from normonnx.passes.fold.layers import free_nodes, require_changeable, reserve_copy
+from normonnx.passes.fold.precision import CANCELLATION, cancels
+from normonnx.passes.fold.window import (
+    ITSELF,
+    Window,
+    conv_attributes,
+    covering,
+    positions,
+    spatial_sizes,
+    window_of,
+)
+from normonnx.passes.linear import Linear, read_bias, read_constant, read_linear, rounded
+from normonnx.passes.plan import Action
+from normonnx.passes.probe_sizes import Probe
+from normonnx.passes.rewriter import Rewriter
+from normonnx.reasons import Cause, Refusal
+from normonnx.recognize.affine import Affine, chains_before
+from normonnx.sizes import Shape
+from normonnx.tensors import FLOAT64
+
+#: The kind of the report's entry for Convs that were merged.
+BRANCHES = "branches"
+_SUMS = ("Add", "Sub", "Sum")
+
+
+@dataclass(frozen=True)
+class _Term:
+    value: Value
+    sign: int
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """A term that is a Conv of `x`, a chain of affine steps on it, or `x` itself."""
+
+    term: _Term
+    x: Value
+    layer: Linear | None = None
+    chain: Affine | None = None
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return [self.layer.node] if self.layer else self.chain.nodes if self.chain else ()
+
+
+@dataclass(frozen=True)
+class _Merger:
+    """Branches with the window and the groups of the one Conv that computes their sum."""
+
+    branches: tuple[_Branch, ...]
+    window: Window
+    groups: int
+
+    @property
+    def first(self) -> Linear:
+        layer = self.branches[0].layer
+        assert layer is not None
+        return layer
+
+    @property
+    def work(self) -> int:
+        """Multiplications for each element of the output."""
+        return (
+            math.prod(len(taps.places) for taps in self.window) * self.first.inputs // self.groups
+        )
+
+
+def merge_branches(rewriter: Rewriter) -> bool:
+    """Returns whether any were merged."""
+    has_merged = False
+    for node in free_nodes(rewriter, "Merging branches"):
+        if node.op in _SUMS and not _is_inner_sum(rewriter, node.output):
+            has_merged |= _merge_terms(rewriter, node)
+    return has_merged
+
+
+def _is_inner_sum(rewriter: Rewriter, value: Value) -> bool:
+    node, reader = value.producer, value.sole_reader()
+    if not node or not reader or len(value.readers) > 1 or reader.inputs.count(value) > 1:
+        return False
+    return all(each.op in _SUMS and each not in rewriter.protected for each in (node, reader))
+
+
+def _merge_terms(rewriter: Rewriter, last: Node) -> bool:
+    sums, terms, pending = [], [], [_Term(last.output, 1)]
+    while pending:
+        term = pending.pop()
+        node = term.value.producer
+        if node and (node is last or _is_inner_sum(rewriter, term.value)):
+            sums.append(node)
+            signs = [1, -1] if node.op == "Sub" else [1] * len(node.inputs)
+            pending += [_Term(v, term.sign * s) for v, s in zip(node.inputs, signs, strict=True)][
+                ::-1
+            ]
+        else:
+            terms.append(term)
+    mergers = [each for each in _mergers(rewriter, terms, set(sums)) if _is_worthwhile(each)]
+    if not mergers:
+        return False
+    chains = [branch.chain for merger in mergers for branch in merger.branches if branch.chain]
+    try:
+        _apply(rewriter, sums, terms, mergers)
+    except Refusal as refusal:
+        rewriter.refuse((node for chain in chains for node in chain.nodes), refusal.reason)
+        return False
+    for chain in chains:
+        rewriter.record(chain.nodes, Action.FOLDED, "into the Conv beside it")
+    for merger in mergers:
+        convs = [branch.layer.node for branch in merger.branches if branch.layer]
+        if len(convs) > 1:
+            rewriter.record(in_order(convs), Action.FUSED, "into one Conv", BRANCHES)
+    return True
+
+
+def _mergers(rewriter: Rewriter, terms: list[_Term], sums: set[Node]) -> list[_Merger]:
+    """The terms, gathered round the Convs that they can join."""
+    by_input: dict[Value, list[_Branch]] = {}
+    for term in terms:
+        branch = _read_branch(rewriter, term, sums)
+        by_input.setdefault(branch.x, []).append(branch)
+    found: list[_Merger] = []
+    for branches in by_input.values():
+        mergers: list[_Merger] = []
+        # Large windows first, so that small ones find one that already covers them.
+        for branch in sorted(branches, key=lambda each: -each.layer.blocks[3] if each.layer else 0):
+            try:
+                _join(rewriter, mergers, branch)
+            except Refusal as refusal:
+                rewriter.refuse(branch.nodes, refusal.reason)
+        found += mergers
+    return found
+
+
+def _read_branch(rewriter: Rewriter, term: _Term, sums: set[Node]) -> _Branch:
+    value, node = term.value, term.value.producer
+    is_own = (
+        node and not value.is_output and len(value.readers) == 1 and value.sole_reader() in sums
+    )
+    if node and is_own and node not in rewriter.protected:
+        if node.op == "Conv" and (layer := read_linear(node)):
+            return _Branch(term, layer.x, layer=layer)
+        for chain in chains_before(rewriter.graph, value, value.rank, rewriter.protected):
+            if len(chain.output.readers) > 1:
+                break
+            if len(chain.x.data_readers()) > 1 or chain.x.is_output:
+                return _Branch(term, chain.x, chain=chain)
+    return _Branch(term, value)
+
+
+def _join(rewriter: Rewriter, mergers: list[_Merger], branch: _Branch) -> None:
+    """Add the branch to the first merger that it makes no more work for than it saves."""
+    alone = _alone(rewriter, branch) if branch.layer else None
+    if branch.chain and mergers and cancels(rewriter, branch.chain):
+        raise Refusal(*CANCELLATION)
+    for index, merger in enumerate(mergers):
+        first = merger.first
+        if alone:
+            window, groups, work = alone.window, alone.groups, alone.work
+            fits = (alone.first.inputs, alone.first.outputs, alone.first.rank) == (
+                first.inputs,
+                first.outputs,
+                first.rank,
+            )
+        else:
+            window, groups, work = (
+                (ITSELF,) * len(merger.window),
+                first.inputs,
+                int(bool(branch.chain)),
+            )
+            fits = first.inputs == first.outputs and not branch.layer
+            fits = fits and (not branch.chain or branch.chain.fits(first.input_axis, first.inputs))
+        sizes = spatial_sizes(first)
+        if (
+            fits
+            and len(sizes) == len(window)
+            and (cover := covering([merger.window, window], sizes))
+        ):
+            wider = _Merger((*merger.branches, branch), cover, math.gcd(merger.groups, groups))
+            # The Add that goes counts as one more.
+            if wider.work <= merger.work + work + 1:
+                mergers[index] = wider
+                return
+    if alone:
+        mergers.append(alone)
+    elif branch.chain and mergers:
+        raise Refusal(
+            Cause.NO_LAYER, "merging it with the Conv beside it is not possible, or no less work"
+        )
+
+
+def _alone(rewriter: Rewriter, branch: _Branch) -> _Merger | None:
+    layer = branch.layer
+    assert layer is not None
+    require_changeable(rewriter, layer)
+    window = window_of(layer)
+    return _Merger((branch,), window, layer.blocks[0]) if window else None
+
+
+def _is_worthwhile(merger: _Merger) -> bool:
+    """A plain residual is left to the runtime, which adds it inside the Conv."""
+    return sum(bool(branch.nodes) for branch in merger.branches) > 1
+
+
+def _apply(
+    rewriter: Rewriter, sums: list[Node], terms: list[_Term], mergers: list[_Merger]
+) -> None:
+    last = sums[0]
+    b = rewriter.builder(mergers[0].first.node.label)
+    merged = {id(branch.term) for merger in mergers for branch in merger.branches}
+    others = [term for term in terms if id(term) not in merged]
+    total, *convs = (_write_conv(rewriter, b, merger) for merger in mergers)
+    for name, sign in [*((conv, 1) for conv in convs), *((t.value.name, t.sign) for t in others)]:
+        total = b.op("Add" if sign > 0 else "Sub", total, name)
+    b.rename(total, last.output.name)
+    nodes = [node for merger in mergers for branch in merger.branches for node in branch.nodes]
+    shapes: dict[Value, Shape] = {term.value: () for term in others if not term.value.is_constant}
+    shapes |= {merger.first.x: _probe_shape(merger) for merger in mergers}
+    rewriter.replace([last], b, Probe(in_order({*sums, *nodes}), shapes))
+
+
+def _write_conv(rewriter: Rewriter, b: Builder, merger: _Merger) -> str:
+    first, constants = merger.first, rewriter.graph.constants
+    attributes = conv_attributes(merger.window)
+    per_group = first.inputs // merger.groups
+    weight = np.zeros((first.outputs, per_group, *attributes["kernel_shape"]))
+    bias = np.zeros(first.outputs)
+    outputs = np.arange(first.outputs)[:, None]
+    for branch in merger.branches:
+        layer, chain = branch.layer, branch.chain
+        if layer:
+            reserve_copy(rewriter, layer, is_per_channel=True)
+            own = read_constant(constants, layer.weight).astype(FLOAT64)
+            shift = read_bias(constants, layer)
+            window, groups = window_of(layer) or (), layer.blocks[0]
+        else:
+            scale, shift = (chain.scale, chain.shift) if chain else (np.ones(()), np.zeros(()))
+            window, groups = (ITSELF,) * len(merger.window), first.inputs
+            own = np.broadcast_to(scale, groups).reshape(groups, 1, *[1] * len(window))
+        # Each output reads the inputs of its own group, which lies inside the merged one.
+        starts = outputs // (first.outputs // groups) * own.shape[1] % per_group
+        inputs = starts + np.arange(own.shape[1])
+        weight[outputs, inputs, *positions(window, merger.window)] += branch.term.sign * own
+        bias += branch.term.sign * shift
+    dtype = first.weight.dtype
+    names = [
+        b.constant(rounded(array, dtype, role), dtype, role)
+        for role, array in (("weight", weight), ("bias", bias))
+    ]
+    return b.op("Conv", first.x.name, *names, group=merger.groups, **attributes)
+
+
+def _probe_shape(merger: _Merger) -> Shape:
+    """Small, but with the real sizes' remainders, since the padding may depend on them."""
+    first = merger.first
+    sizes = []
+    for taps, real in zip(merger.window, spatial_sizes(first), strict=True):
+        small = (taps.places[-1] - taps.places[0] + 2) * taps.stride
+        sizes.append(min(real, small + real % taps.stride) if isinstance(real, int) else small + 1)
+    return 1, first.inputs, *sizes

@@ -1,0 +1,149 @@
+"""The nodes that a scale and a shift per channel can move across: views, pools and pads.
+
+Axes are counted from the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from normonnx.graph.arithmetic import listed, reduced_axes
+from normonnx.graph.graph import Graph
+from normonnx.graph.nodes import Node
+from normonnx.reasons import Cause, Refusal
+from normonnx.recognize.rules import VIEWS
+from normonnx.sizes import count, may_be_zero
+
+_WINDOWS = ("AveragePool", "MaxPool")
+_POOLS = (*_WINDOWS, "GlobalAveragePool", "GlobalMaxPool")
+_REDUCTIONS = ("ReduceMean", "ReduceMax")
+
+
+def passes_on(node: Node) -> bool:
+    """Whether the node's output is its input."""
+    if node.op == "Dropout":
+        return node.input(2) is None and not node.uses_extra_outputs()
+    return node.op in ("Identity", "Cast") and node.output.dtype is node.inputs[0].dtype
+
+
+def reshapes(node: Node) -> bool:
+    return node.op in VIEWS and node.op != "Transpose"
+
+
+def is_crossable(node: Node) -> bool:
+    if passes_on(node):
+        return True
+    if node.op not in (*VIEWS, *_POOLS, *_REDUCTIONS, "Pad") or node.uses_extra_outputs():
+        return False
+    has_constant_settings = all(value.is_constant for value in node.inputs[1:] if value)
+    return has_constant_settings and bool(node.inputs[0].shape and node.output.shape)
+
+
+def axis_after(graph: Graph, node: Node, axis: int) -> int | None:
+    """Where a crossable node puts an axis of its input. None if it mixes the entries along it."""
+    if passes_on(node):
+        return axis
+    before: Any = node.inputs[0].shape
+    after: Any = node.output.shape
+    rank = len(before)
+    if -axis > rank:
+        return None
+    if node.op in _POOLS:
+        return axis if rank + axis < 2 else None
+    if node.op == "Pad":
+        return None if _pads(graph, node)[:, axis].any() else axis
+    if node.op in _REDUCTIONS:
+        reduced = _reduced(graph, node)
+        dropped = [each for each in reduced if each > axis and len(after) < rank]
+        return None if axis in reduced else axis + len(dropped)
+    if node.op == "Transpose":
+        order = permutation(node)
+        return order.index(rank + axis) - rank if sorted(order) == list(range(rank)) else None
+    for moved in range(-1, -len(after) - 1, -1):
+        if after[moved] == before[axis] and count(after[moved:]) == count(before[axis:]):
+            return moved
+    return None
+
+
+def require_commuting(graph: Graph, node: Node, scale: np.ndarray, shift: np.ndarray) -> None:
+    """Refuse a scale and a shift that give another result on the other side of the node."""
+    if "Max" in node.op and (scale < 0).any():
+        raise Refusal(Cause.NO_LAYER, f"a negative scale cannot cross the {node.op} beside it")
+    if node.op == "Pad" and _fill(graph, node) not in (None, 0):
+        raise Refusal(Cause.NO_LAYER, "the Pad beside it fills with a constant")
+    if shift.any() and _reads_zeros(graph, node):
+        raise Refusal(Cause.NO_LAYER, f"a shift cannot cross the {node.op}'s zero padding")
+    # ONNX Runtime refuses to pool an empty axis, but gives a number for its mean or maximum.
+    reduced = _reduced(graph, node) if node.op in _REDUCTIONS else ()
+    if any(may_be_zero(node.inputs[0].shape[axis]) for axis in reduced):
+        raise Refusal(Cause.UNKNOWN_SHAPE, f"the {node.op} beside it may reduce an empty axis")
+
+
+def permutation(transpose: Node) -> list[int]:
+    return list(transpose.attributes.get("perm", range(transpose.inputs[0].rank or 0)[::-1]))
+
+
+def sizes_before(graph: Graph, node: Node, sizes: Sequence[int]) -> list[int]:
+    """Spatial sizes of the node's input from which it makes these, for a probe."""
+    if node.op == "Pad":
+        pads = _pads(graph, node)[:, -len(sizes) :]
+        # A reflection needs more elements than it adds.
+        return np.maximum(np.array(sizes) - pads.sum(0), np.abs(pads).max(0) + 1).tolist()
+    if node.op not in (*_WINDOWS, "Conv", "ConvTranspose"):
+        return list(sizes)
+    attributes, ones = node.attributes, [1] * len(sizes)
+    kernel = np.array(
+        attributes["kernel_shape"] if node.op in _WINDOWS else node.inputs[1].dims[2:]
+    )
+    strides, dilations = (
+        np.array(attributes.get(name) or ones) for name in ("strides", "dilations")
+    )
+    if not len(kernel) == len(strides) == len(dilations) == len(sizes) or strides.min() < 1:
+        raise Refusal(Cause.UNKNOWN_SHAPE, f"the {node.op} beside it has malformed attributes")
+    window = (kernel - 1) * dilations + 1
+    padding = np.resize(attributes.get("pads") or [0], (2, len(sizes))).sum(0)
+    if attributes.get("auto_pad", b"").startswith(b"SAME"):
+        padding = window - strides
+    if node.op != "ConvTranspose":
+        return np.maximum((np.array(sizes) - 1) * strides + window - padding, 1).tolist()
+    if "output_shape" in attributes:
+        return (-(-np.array(attributes["output_shape"][-len(sizes) :]) // strides)).tolist()
+    spread = np.array(sizes) + padding - window - np.array(attributes.get("output_padding") or 0)
+    return np.maximum(-(-spread // strides) + 1, 2).tolist()
+
+
+def _reduced(graph: Graph, node: Node) -> set[int]:
+    rank = node.inputs[0].rank
+    axes = reduced_axes(node.attributes, graph.constants.get(node.input(1)), rank)
+    return {axis % rank - rank for axis in axes}
+
+
+def _pads(graph: Graph, node: Node) -> np.ndarray:
+    """What a Pad adds before and after each axis, in two rows."""
+    rank, get = node.inputs[0].rank, graph.constants.get
+    given = listed(node.attributes, "pads", get(node.input(1))) or []
+    axes = listed({}, "axes", get(node.input(3))) or range(rank)
+    if len(given) != 2 * len(axes) or not all(-rank <= axis < rank for axis in axes):
+        raise Refusal(Cause.UNKNOWN_SHAPE, "the Pad beside it does not fit its input")
+    pads = np.zeros((2, rank), int)
+    pads[:, axes] = np.reshape(given, (2, -1))
+    return pads
+
+
+def _fill(graph: Graph, node: Node) -> float | None:
+    """The number that a Pad fills with. None if it repeats its input."""
+    if node.attributes.get("mode", b"constant") != b"constant" or (_pads(graph, node) <= 0).all():
+        return None
+    return graph.constants.scalar(node.input(2)) or node.attributes.get("value", 0.0)
+
+
+def _reads_zeros(graph: Graph, node: Node) -> bool:
+    if node.op == "Pad":
+        return _fill(graph, node) == 0
+    attributes = node.attributes
+    is_padded = any(attributes.get("pads", ())) or attributes.get("ceil_mode")
+    is_padded = is_padded or attributes.get("auto_pad", b"").startswith(b"SAME")
+    return bool(is_padded and attributes.get("count_include_pad"))
