@@ -34,12 +34,20 @@ class Formula:
 
     op: str
     operands: tuple[Operand, ...]
-    shape: Shape
+    shape: Shape | None
     #: The target of Reshape or Expand, or the permutation of Transpose.
     argument: tuple[int, ...] = ()
 
 
 Operand = np.ndarray | Tensor | Formula
+
+#: The op that takes one row of a table for each column of its second operand.
+FIRST_ROWS = "FirstRows"
+#: These take a table, and integers that pick its rows.
+LOOKUPS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "Gather": lambda table, ids: table[ids],
+    FIRST_ROWS: lambda table, ids: table[: ids.shape[1]],
+}
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
@@ -111,6 +119,9 @@ def evaluate(operand: Operand, values: Mapping[str, np.ndarray]) -> np.ndarray:
     if not isinstance(operand, Formula):
         array = values[operand.name] if isinstance(operand, Tensor) else operand
         return np.asarray(array).astype(np.float64, copy=False)
+    if operand.op in LOOKUPS:
+        table, ids = (values[each.name] for each in tensors_in(operand))
+        return LOOKUPS[operand.op](table, ids).astype(np.float64)
     arguments: list[Any] = [evaluate(inner, values) for inner in operand.operands]
     if operand.op in ("Reshape", "Expand", "Transpose"):
         arguments.append(operand.argument)

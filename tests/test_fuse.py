@@ -116,7 +116,7 @@ def test_an_intermediate_that_is_read_elsewhere(target):
 
 def test_the_extra_outputs_of_layer_normalization():
     model = model_of("y, mean = LayerNormalization(x, s, b)", outputs=", float[4,4,1] mean")
-    assert optimized(model, "kernels").model == model
+    assert op_counts(optimized(model, "kernels").model) == {"LayerNorm": 1, "ReduceMean": 1}
 
 
 def test_one_normalized_tensor_with_several_scales():

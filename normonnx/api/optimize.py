@@ -13,6 +13,7 @@ from normonnx.choices import Pass, Target
 from normonnx.emit.functions import add_functions
 from normonnx.errors import ModelError
 from normonnx.files import PathLike, Sources
+from normonnx.graph.foreign import foreign_ops
 from normonnx.graph.functions import walk
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
@@ -99,7 +100,9 @@ def run_passes(model: Model, settings: Settings) -> Result:
     entries = list(map(Entry.of, _as_first_found(decisions, moved)))
     guarded = ops_that_may_reduce_nothing(graph)
     add_functions(graph.finish().proto, guarded)
-    return Result(model, Report(settings.target, entries, nodes_before, _count_nodes(model)))
+    report = Report(settings.target, entries, nodes_before, _count_nodes(model))
+    report.foreign_ops = foreign_ops(model.proto)
+    return Result(model, report)
 
 
 def _as_first_found(decisions: Plan, earlier: Plan) -> Iterator[Decision]:

@@ -134,7 +134,9 @@ class Session(ort.InferenceSession):
             raise InputError("validate=True cannot read external initializers out of the options")
         why_no_kernels = provider.why_no_kernels()
         target = self._given_target or (Target.STANDARD if why_no_kernels else Target.KERNELS)
-        result = run_passes(model, Settings(target, in_session=provider.name == CPU))
+        is_free = self._given_target is None
+        settings = Settings(target, in_session=provider.name == CPU, keeps_fast_ops=is_free)
+        result = run_passes(model, settings)
         model = result.stored
         has_kernels = provider.name == CPU and not why_no_kernels and uses_kernels(model)
         has_session_ops = has_kernels and not self._shows_its_model()

@@ -95,6 +95,8 @@ def print_summary(report: Report) -> None:
         others = f" and {times - 1} more" if times > 1 else ""
         say(f"warning: {name}{others}: {warning}", "yellow")
     say(f"Nodes: {report.nodes_before} before, {report.nodes_after} after")
+    if note := report.foreign_ops_note():
+        say(note)
     if report.comparison:
         say(report.comparison)
 

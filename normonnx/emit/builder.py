@@ -13,7 +13,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from normonnx.errors import InputError
 from normonnx.graph.functions import walk
-from normonnx.tensors import FLOAT32, Formula, Operand, Tensor
+from normonnx.tensors import FIRST_ROWS, FLOAT32, LOOKUPS, Formula, Operand, Tensor, tensors_in
 
 #: `Constant` takes a plain number from this opset on.
 SCALAR_CONSTANTS = 12
@@ -89,12 +89,20 @@ class Builder:
             return self.cast(operand.name, operand.dtype, dtype)
         if not isinstance(operand, Formula):
             return self.constant(operand, dtype, stem)
+        if operand.op in LOOKUPS:
+            table, ids = tensors_in(operand)
+            return self.cast(self._rows(operand.op, table.name, ids.name), table.dtype, dtype)
         inputs = [self.tensor(inner, dtype, stem) for inner in operand.operands]
         if operand.op == "Transpose":
             return self.op("Transpose", *inputs, perm=operand.argument)
         if operand.op in ("Reshape", "Expand"):
             inputs.append(self.ints(operand.argument))
         return self.op(operand.op, *inputs)
+
+    def _rows(self, op: str, table: str, ids: str) -> str:
+        if op != FIRST_ROWS:
+            return self.op(op, table, ids)
+        return self.op("Slice", table, self.ints([0]), self.slice(self.op("Shape", ids), 1, 2))
 
     def reduce(self, op: str, x: str, axes: Any) -> str:
         if self.opset < (13 if op == "ReduceSum" else 18):

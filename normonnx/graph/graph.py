@@ -11,7 +11,7 @@ import onnx
 
 from normonnx import ops
 from normonnx.errors import ModelError
-from normonnx.graph import functions
+from normonnx.graph import contrib, functions
 from normonnx.graph.annotations import declare_hidden_shapes, keep_only_facts
 from normonnx.graph.constants import Constants
 from normonnx.graph.load import Model
@@ -54,6 +54,7 @@ class Graph:
         self._edited: set[Node] = set()
         self._dropped: set[Value] = set()
         self.main = self._open(proto.graph, None, 0)
+        self._shapes.prove_ranks(self.main)
 
     @property
     def opset(self) -> int:
@@ -164,6 +165,8 @@ class Graph:
             graph.node.extend(nodes)
         orphans = self._called - functions.called(proto)
         delete_where(proto.functions, lambda each: functions.function_key(each) in orphans)
+        if self._edited:
+            _drop_import_if_unused(proto, contrib.DOMAIN)
         imported = {_domain(each) for each in proto.opset_import}
         if self.opsets.keys() - imported:
             used = {_domain(node) for node in functions.walk(proto.graph.node)}
@@ -294,6 +297,14 @@ def delete_where(repeated: Any, condition: Any) -> None:
     """Delete entries of a protobuf list in place, so that the others are not copied."""
     for index in reversed([index for index, each in enumerate(repeated) if condition(each)]):
         del repeated[index]
+
+
+def _drop_import_if_unused(model: onnx.ModelProto, domain: str) -> None:
+    if not any(each.domain == domain for each in model.opset_import):
+        return
+    bodies = (model.graph, *model.functions)
+    if not any(node.domain == domain for body in bodies for node in functions.walk(body.node)):
+        delete_where(model.opset_import, lambda each: each.domain == domain)
 
 
 def _domain(entry: Any) -> str:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -20,13 +21,16 @@ from onnx import helper, numpy_helper
 
 from normonnx import ops
 from normonnx.errors import ModelError
+from normonnx.graph import contrib
 from normonnx.graph.annotations import claims_unconfirmed_size, element_type
 from normonnx.graph.arithmetic import listed
 from normonnx.graph.constants import MOST_SIZES, Constants
 from normonnx.graph.disputed import disputed_axes, resize_scales
 from normonnx.graph.nodes import Node, Scope, Value
+from normonnx.graph.ranks import BROADCASTING, SAME_AS_INPUT, proven_ranks
 from normonnx.sizes import (
     Dim,
+    Shape,
     Size,
     Symbol,
     are_named_alike,
@@ -37,17 +41,8 @@ from normonnx.sizes import (
     resolve_reshape,
     symbol,
 )
+from normonnx.tensors import FLOAT32
 
-_SAME_AS_INPUT = {
-    *("Abs", "Clip", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu"),
-    *("Neg", "Reciprocal", "Relu", "Sigmoid", "Sin", "Softmax", "Sqrt", "Tanh"),
-    *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
-    *("MeanVarianceNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
-    *(f"{ops.DOMAIN}::{name}" for name in ops.OPS),
-    *(f"com.microsoft::{prefix}Gelu" for prefix in ("", "Bias", "Fast", "Quick")),
-    *(f"com.microsoft::Skip{prefix}LayerNormalization" for prefix in ("", "Simplified")),
-}
-_BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow"}
 #: The first two inputs of these have one type, so an unknown one follows from the other.
 _OF_ONE_TYPE = {"Add", "Sub", "Mul", "Div", "Conv", "ConvTranspose", "Gemm", "MatMul"}
 _RUNTIME_ONLY = {"SimplifiedLayerNormalization"}
@@ -73,6 +68,7 @@ class ShapeInference:
         self._opsets, self._constants = opsets, constants
         self._numbers = itertools.count(1)
         self._inferred: dict[Any, list[onnx.TypeProto | None]] = {}
+        self._proven: dict[Value, int] = {}
         self._verified: set[Any] = set()
         self._declared: dict[Scope, dict[str, onnx.TypeProto]] = {}
         self._interface: dict[str, onnx.TypeProto] = {}
@@ -155,12 +151,14 @@ class ShapeInference:
             self._merge_branches(node)
         elif node.op in ("Loop", "Scan") and node.bodies:
             self._leave_body(node, node.bodies[0])
-        elif first and node.op in _SAME_AS_INPUT and node.outputs and node.output:
+        elif first and node.op in SAME_AS_INPUT and node.outputs and node.output:
             for value in outputs if node.proto.domain == ops.DOMAIN else [node.output]:
                 value.dtype, value.shape = first.dtype, first.shape
-            if node.op in ("RMSNormalization", "SimplifiedLayerNormalization"):
+            if node.op == "RMSNormalization":
                 node.output.dtype = node.inputs[-1] and node.inputs[-1].dtype
-        elif schema and first and node.op in _BROADCASTING:
+        elif node.op in contrib.RULES:
+            self._follow_contrib_rule(node)
+        elif schema and first and node.op in BROADCASTING:
             node.output.dtype = first.dtype
             self._assign(node.output, self._broadcast(first.shape, node.inputs[1].shape))
         elif schema and not node.bodies:
@@ -172,8 +170,46 @@ class ShapeInference:
         is_misled = any(value and value.may_be_misjudged for value in read)
         for value in outputs:
             value.may_be_misjudged |= is_misled
+            self._assign_proven(value)
             if value.name in self._declared[node.scope]:
                 self._read_annotation(value, node.scope)
+
+    def prove_ranks(self, main: Scope) -> None:
+        """Give values the ranks that their readers insist on, and infer what follows from those."""
+        while proven := proven_ranks(main):
+            self._proven |= proven
+            for value in proven:
+                self._assign_proven(value)
+            self._infer_again(main)
+
+    def _assign_proven(self, value: Value) -> None:
+        if value.shape is None and value in self._proven:
+            self._assign(value, [None] * self._proven[value])
+
+    def _infer_again(self, scope: Scope) -> None:
+        for node in scope.ordered():
+            for body in node.bodies:
+                self._inherit(body, node)
+                self._infer_again(body)
+            self.infer(node)
+            self._constants.mark(node)
+
+    def _follow_contrib_rule(self, node: Node) -> None:
+        def standard(op: str, *shapes: Shape | None, **attributes: Any) -> Shape | None:
+            stand_in = Node(helper.make_node(op, [], [], **attributes), node.scope, node.position)
+            stand_in.inputs = [Value("", FLOAT32, shape) for shape in shapes]
+            stand_in.outputs = [Value("")]
+            if op == "Gather":
+                stand_in.inputs[1].dtype = np.dtype(np.int64)
+            with suppress(ModelError):
+                self.infer(stand_in)
+            return stand_in.output.shape
+
+        results = contrib.RULES[node.op](node, standard)
+        for value, (dtype, dims) in zip(node.outputs, results, strict=False):
+            if value:
+                value.dtype = dtype
+                self._assign(value, dims)
 
     def _read_annotation(self, value: Value, scope: Scope) -> None:
         declared = self._declared[scope][value.name]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from normonnx.choices import Pass
+from collections.abc import Iterator
+
+from normonnx.choices import Pass, Target
 from normonnx.graph.graph import Graph
-from normonnx.passes import activations, fold, unfolded, weights
+from normonnx.passes import activations, fold, forms, local_response, unfolded, weights
 from normonnx.passes.linear import repeated_layers
 from normonnx.passes.plan import Action, Decision, Plan, Settings
 from normonnx.passes.rewriter import Rewriter
 from normonnx.passes.transposes import cancel_transposes
 from normonnx.progress import track
 from normonnx.reasons import Refusal
+from normonnx.recognize.find import find
+from normonnx.recognize.ort_ops import holds_ort_op
 
 
 def apply(graph: Graph, plan: Plan, settings: Settings) -> Plan:
@@ -21,6 +25,9 @@ def apply(graph: Graph, plan: Plan, settings: Settings) -> Plan:
     rewriter.protected.update(node for decision in others for node in decision.nodes)
     for decision in track(others, "Rewriting norms"):
         _carry_out(rewriter, decision)
+    if any(each.match and each.replacement and holds_ort_op(graph, each.match) for each in others):
+        for decision in _further_rewrites(graph, plan, settings):
+            _carry_out(rewriter, decision)
     activations.rewrite_activations(rewriter)
 
     may_fold = Pass.FOLD not in settings.skipped
@@ -38,10 +45,25 @@ def apply(graph: Graph, plan: Plan, settings: Settings) -> Plan:
     return rewriter.carried_out()
 
 
+def _further_rewrites(graph: Graph, plan: Plan, settings: Settings) -> Iterator[Decision]:
+    """ONNX Runtime's ops are read alone. In its new form, one may take in a scale that follows."""
+    if settings.target is Target.KERNELS or settings.keeps_fast_ops:
+        return
+    planned = {node for decision in plan for node in decision.nodes}
+    for decision in forms.plan(graph, find(graph), settings):
+        last = decision.nodes[-1]
+        is_new = any(node.is_new for node in (*decision.nodes, last.scope.owner) if node)
+        if is_new and planned.isdisjoint(decision.nodes):
+            yield decision
+
+
 def _carry_out(rewriter: Rewriter, decision: Decision) -> None:
     try:
         if decision.match and decision.replacement:
             rewriter.replace_norm(decision.match, decision.replacement)
+        elif decision.replacement:
+            probe = local_response.probe_of(decision)
+            rewriter.replace(decision.nodes, decision.replacement, probe, protect=True)
         elif decision.match and decision.action is Action.FOLDED:
             weights.fold_weight(rewriter, decision.match)
     except Refusal as refusal:

@@ -16,11 +16,14 @@ from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node
 from normonnx.kinds import Over
 from normonnx.norm import Norm
+from normonnx.passes import local_response, ort_ops
 from normonnx.passes.plan import NEAR_MISS, Action, Decision, Plan, Settings
+from normonnx.passes.side_outputs import emit_side_outputs
 from normonnx.reasons import Cause, Reason, Refusal
 from normonnx.recognize import rules
 from normonnx.recognize.find import Findings
 from normonnx.recognize.match import Match
+from normonnx.recognize.ort_ops import holds_ort_op
 from normonnx.recognize.regions import NO_EPSILON
 from normonnx.tensors import Tensor
 
@@ -33,19 +36,22 @@ _FAIL_IF_EMPTY = rules.NORM_OPS.keys() - {"BatchNormalization"}
 def plan(graph: Graph, findings: Findings, settings: Settings) -> Plan:
     """A norm with stored statistics is folded if it can be. Its decision here holds if not."""
     decisions = [_decide(graph, match, settings) for match in findings.matches]
+    decisions += [local_response.decide(graph, each, settings) for each in findings.local_responses]
     for miss in findings.near_misses:
         decisions.append(Decision(NEAR_MISS, miss.nodes, Action.LEFT, miss.reason, Cause.NEAR_MISS))
     return tuple(sorted(decisions, key=lambda decision: decision.nodes[-1].path))
 
 
 def _decide(graph: Graph, match: Match, settings: Settings) -> Decision:
-    is_weight = all(each.is_constant for each in match.inputs)
+    is_weight = all(each.is_constant for each in match.inputs) and ort_ops.can_fold(match)
     needed = Pass.WEIGHTS if is_weight else Pass.FUSE
     try:
         if match.obstacle:
             raise Refusal(*match.obstacle)
         if needed in settings.skipped and match.norm.takes_statistics:
             raise Refusal(Cause.SKIPPED, f"the pass {needed} was skipped")
+        if why := ort_ops.why_kept(graph, match, settings):
+            return Decision.about(match, Action.KEPT, why)
         if is_weight and match.norm.takes_statistics:
             return Decision.about(match, Action.FOLDED, "into a weight")
         if match.norm.record.has_channels and match.x.shape is None:
@@ -73,7 +79,7 @@ def _as_kernel(graph: Graph, match: Match, settings: Settings) -> Decision:
 
 def _as_primitives(graph: Graph, match: Match, settings: Settings) -> Decision:
     has_op = _is_custom(match) or any(node.op in rules.NORM_OPS for node in match.nodes)
-    if not has_op and set(match.warnings) <= {NO_EPSILON}:
+    if not has_op and not holds_ort_op(graph, match) and set(match.warnings) <= {NO_EPSILON}:
         return Decision.about(match, Action.KEPT, "already arithmetic")
     b = replacement(graph, match, emit_primitives)
     return Decision.about(match, Action.LOWERED, "to arithmetic", b)
@@ -84,7 +90,7 @@ def _as_standard(graph: Graph, match: Match, settings: Settings) -> Decision:
     wants_group_op = settings.group_op and graph.opset >= norm.record.first_opset
     # GroupNormalization is not brought in unasked, and is not taken away either.
     emit = partial(emit_standard, group_op=wants_group_op or "GroupNormalization" in old_ops)
-    if _is_custom(match):
+    if _is_custom(match) or holds_ort_op(graph, match):
         b = replacement(graph, match, emit)
         return Decision.about(match, Action.LOWERED, "to standard ops", b)
     if not norm.takes_statistics:
@@ -96,7 +102,7 @@ def _as_standard(graph: Graph, match: Match, settings: Settings) -> Decision:
     b = replacement(graph, match, emit)
     new_ops = {node.op_type for node in walk(b.nodes)} & rules.NORM_OPS.keys()
     is_better = (
-        not old_ops.isdisjoint({*rules.REDUCTIONS, "SimplifiedLayerNormalization"})
+        not old_ops.isdisjoint(rules.REDUCTIONS)
         or "GroupNormalization" in new_ops - old_ops
         or len(b.nodes) < len(graph.unneeded(match.ends, b.names_read()))
     )
@@ -116,13 +122,14 @@ def replacement(graph: Graph, match: Match, emit: Emitter) -> Builder:
     """The new nodes, with the names of the old outputs."""
     b, x = Builder(graph.opset, graph.fresh, f"{match.label}/"), _input_type(match)
     x.name = b.tensor(match.x, x.dtype)
+    x.name = emit_side_outputs(b, match, x)
     first = len(b.nodes)
     y, *sums = emit(b, match.norm, x)
     if _needs_guard(match, b):
         if sums:
             return replacement(graph, match, emit_primitives)
         y = b.unless_empty(x.name, y, first)
-    b.rename(y, match.output.name)
+    b.rename(b.cast(y, x.dtype, match.output.dtype), match.output.name)
     if sums and match.sum and _is_sum_needed(graph, match, b):
         b.rename(sums[0], match.sum.name)
     elif sums and b.nodes[-1].domain == ops.DOMAIN:
@@ -145,7 +152,8 @@ def _needs_guard(match: Match, b: Builder) -> bool:
 
 
 def _input_type(match: Match) -> Tensor:
-    return Tensor("", match.output.dtype, match.x.shape)
+    dtype = match.output.dtype if match.wider_type is None else match.wider_type
+    return Tensor("", dtype, match.x.shape)
 
 
 def _is_custom(match: Match) -> bool:

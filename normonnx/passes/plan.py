@@ -25,6 +25,8 @@ class Settings:
     check: bool = True
     #: The result goes straight to ONNX Runtime's CPU provider, and is never stored.
     in_session: bool = False
+    #: ONNX Runtime's own norm ops are rewritten only where that makes its provider faster.
+    keeps_fast_ops: bool = False
 
 
 class Action(StrEnum):

@@ -108,9 +108,11 @@ class Prober:
         coarsest = max((resolution(v.dtype) for v in outputs if is_float(v.dtype)), default=0)
         for deviation in probe.deviations:
             for seed, (value, shape) in enumerate(shapes.items()):
-                is_data = value in probe.shapes
-                given[value.name] = _noise(value, shape, seed, deviation if is_data else None)
-            results = self._runner.run(old, self._graph.opset, given, [*names, *shared])
+                given[value.name] = _random(probe, value, shape, seed, deviation)
+            if probe.definition:
+                results = list(map(_as_float32, probe.definition(given)))
+            else:
+                results = self._runner.run(old, self._graph.opset, given, [*names, *shared])
             views = dict(zip(shared, results[len(names) :], strict=True))
             found = self._runner.run(b.nodes, b.opset, given | views | new_data, names)
             for expected, actual in zip(results, found, strict=False):
@@ -162,6 +164,14 @@ def _as_float32(array: np.ndarray) -> np.ndarray:
 @cache
 def _pool() -> np.ndarray:
     return np.random.default_rng(0).standard_normal(_POOL_SIZE, FLOAT32)
+
+
+def _random(
+    probe: Probe, value: Value, shape: tuple[int, ...], seed: int, deviation: float
+) -> np.ndarray:
+    if value in probe.ranges:
+        return np.random.default_rng(seed).integers(probe.ranges[value], size=shape, dtype=np.int32)
+    return _noise(value, shape, seed, deviation if value in probe.shapes else None)
 
 
 def _noise(value: Value, shape: tuple[int, ...], seed: int, deviation: float | None) -> np.ndarray:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from normonnx.choices import Place
 from normonnx.graph.nodes import Node, Value
+from normonnx.norm import Norm
 from normonnx.recognize.match import Match
 from normonnx.sizes import Shape, Size, Symbol, substitute, symbol, symbols
 
@@ -33,6 +36,10 @@ class Probe:
     sizes: Mapping[Size, int] = field(default_factory=dict)
     #: The deviations of the data. A small one shows a wrong ε.
     deviations: Sequence[float] = (1.0,)
+    #: The integer inputs, each with the number of values that it may take.
+    ranges: Mapping[Value, int] = field(default_factory=dict)
+    #: Gives the outputs from the inputs by name, for old nodes that ONNX Runtime cannot run.
+    definition: Callable[[Mapping[str, np.ndarray]], Sequence[np.ndarray]] | None = None
 
 
 def probe_of(match: Match) -> Probe:
@@ -52,9 +59,12 @@ def probe_of(match: Match) -> Probe:
         for axis, number in spanned.items():
             if isinstance(size := shape[axis], Size) and number:
                 sizes.setdefault(size, number)
+    return Probe(match.context, dict.fromkeys(data, shape), free_axes, sizes, deviations_for(norm))
+
+
+def deviations_for(norm: Norm) -> Sequence[float]:
     small = math.sqrt(norm.epsilon) if norm.epsilon_place is Place.INSIDE else norm.epsilon
-    deviations = (1.0, small) if 1e-15 < small < 0.3 else (1.0,)
-    return Probe(match.context, dict.fromkeys(data, shape), free_axes, sizes, deviations)
+    return (1.0, small) if 1e-15 < small < 0.3 else (1.0,)
 
 
 def _spanned_axes(match: Match, rank: int) -> dict[int, int]:

@@ -59,6 +59,8 @@ class Report:
     nodes_after: int = 0
     #: The result of comparing the whole model, if inputs were given.
     comparison: str | None = None
+    #: The ops of the result that are neither ONNX's nor ours, each with the number of its nodes.
+    foreign_ops: dict[str, int] = field(default_factory=dict)
 
     def count(self, action: str | None = None, kind: str | None = None) -> int:
         return sum(action in (None, e.action) and kind in (None, e.kind) for e in self.entries)
@@ -67,10 +69,14 @@ class Report:
         """How many entries share each kind, action and detail."""
         return Counter((entry.kind, entry.action, entry.detail) for entry in self.entries)
 
+    def foreign_ops_note(self) -> str | None:
+        listed = ", ".join(f"{op} ({times})" for op, times in self.foreign_ops.items())
+        return f"Ops outside the ONNX standard remain: {listed}" if listed else None
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def __str__(self) -> str:
         lines = [f"{n} {kind} {action}: {why}" for (kind, action, why), n in self.summary().items()]
         lines.append(f"{self.nodes_before} nodes before, {self.nodes_after} after")
-        return "\n".join([*lines, *filter(None, [self.comparison])])
+        return "\n".join([*lines, *filter(None, [self.foreign_ops_note(), self.comparison])])

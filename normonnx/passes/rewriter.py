@@ -8,12 +8,14 @@ from normonnx.emit.builder import Builder
 from normonnx.graph.functions import walk
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
+from normonnx.passes import ort_ops
 from normonnx.passes.hazards import crash_prone_nodes, reads_misjudged_size
 from normonnx.passes.plan import AFFINE, Action, Decision, Plan, Settings
 from normonnx.passes.probe import Prober
 from normonnx.passes.probe_sizes import Probe, probe_of
 from normonnx.reasons import Cause, Reason, Refusal
 from normonnx.recognize.match import Match
+from normonnx.recognize.ort_ops import OPS as ORT_OPS
 from normonnx.sizes import count
 
 #: Before this opset, arithmetic did not broadcast as NumPy does.
@@ -65,7 +67,9 @@ class Rewriter:
         self._release(probe.nodes, [*probe.shapes, *outputs])
 
     def replace_norm(self, match: Match, b: Builder, protect: bool = True) -> None:
-        self.replace(match.ends, b, probe_of(match), protect)
+        is_one_op = match.nodes[0].op in ORT_OPS and not match.traces
+        probe = ort_ops.probe_of(match) if is_one_op else probe_of(match)
+        self.replace(match.ends, b, probe, protect)
 
     def reserve_room(self, weight: Value, *readers: Node) -> None:
         """Count a new weight of this one's size against the limit on growth, or raise Refusal."""

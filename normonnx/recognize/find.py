@@ -12,9 +12,11 @@ from normonnx.recognize import rules
 from normonnx.recognize.algebra import X
 from normonnx.recognize.classify import deviations
 from normonnx.recognize.custom import read_custom
+from normonnx.recognize.local_response import LocalResponse
 from normonnx.recognize.match import Match, NearMiss
 from normonnx.recognize.near_misses import near_misses
 from normonnx.recognize.neighbours import with_neighbours
+from normonnx.recognize.ort_ops import holds_ort_op, ort_norms
 from normonnx.recognize.regions import matches_in
 from normonnx.recognize.stored import spectral_norms, stored_norms
 from normonnx.recognize.trace import LONGEST_PATH, Trace
@@ -27,6 +29,7 @@ _MOST_STEPS = 5
 class Findings(NamedTuple):
     matches: tuple[Match, ...]
     near_misses: tuple[NearMiss, ...]
+    local_responses: tuple[LocalResponse, ...]
 
 
 def find(graph: Graph, for_kernels: bool = False) -> Findings:
@@ -53,7 +56,10 @@ def find(graph: Graph, for_kernels: bool = False) -> Findings:
                     trace = traces[root, node.scope] = Trace(graph, root)
                     trace.follow(node.scope, rules.NORM_RULES, taken, _is_last)
                     for match in matches_in(trace, for_kernels):
-                        add(match)
+                        if not (match.obstacle and holds_ort_op(graph, match)):
+                            add(match)
+    for finding in ort_norms(graph, taken):
+        add(finding)
     for miss in near_misses(graph, taken, traces.values()):
         add(miss)
     for index, finding in enumerate(found):
@@ -64,7 +70,9 @@ def find(graph: Graph, for_kernels: bool = False) -> Findings:
         add(finding)
     found.sort(key=lambda finding: finding.nodes[-1].path)
     matches = tuple(each for each in found if isinstance(each, Match))
-    return Findings(matches, tuple(each for each in found if isinstance(each, NearMiss)))
+    misses = tuple(each for each in found if isinstance(each, NearMiss))
+    windows = tuple(LocalResponse.of(node) for node in graph.nodes() if node.op == "LRN")
+    return Findings(matches, misses, windows)
 
 
 def _roots(graph: Graph, anchor: Node, taken: Container[Node]) -> Iterator[Value]:

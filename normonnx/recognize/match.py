@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from enum import Enum, auto
+from typing import Any, cast
 
 import numpy as np
 
+from normonnx import ops
 from normonnx.graph.nodes import Node, Value, in_order
 from normonnx.norm import Norm
 from normonnx.reasons import Reason
@@ -15,12 +17,22 @@ from normonnx.recognize.trace import Trace
 from normonnx.tensors import Operand, evaluate, tensors_in
 
 
+class Side(Enum):
+    """What a norm op gives beside its result."""
+
+    SUM = auto()
+    MEAN = auto()
+    INVERSE_DEVIATION = auto()
+    #: Of the sequences in an attention mask.
+    LENGTHS = auto()
+
+
 @dataclass(frozen=True, eq=False)
 class Match:
     """A norm in a graph."""
 
     norm: Norm
-    #: The input: a value, or a Reshape of one that has the shape of the output.
+    #: The input: a value, a Reshape of one, or a sum that an op takes. It has the output's shape.
     x: Operand
     #: The nodes that spell it, in order. The last one gives the output.
     nodes: Sequence[Node]
@@ -34,6 +46,10 @@ class Match:
     has_true_statistics: bool = True
     #: The node that adds the residual, if the norm has one.
     residual: Node | None = field(default=None)
+    #: The further outputs of its op that something reads.
+    side_outputs: Mapping[Side, Value] = field(default_factory=dict)
+    #: The type to normalize in, where the output has another type than the input.
+    wider_type: Any = None
 
     @property
     def output(self) -> Value:
@@ -44,11 +60,11 @@ class Match:
         """The input plus the residual, where the graph has a name for that."""
         if self.residual:
             return self.residual.output
-        return (
-            next(iter(self.nodes[-1].outputs[1:]), None)
-            if "residual" in self.norm.parameters
-            else None
-        )
+        if "residual" not in self.norm.parameters:
+            return None
+        if self.nodes[-1].proto.domain == ops.DOMAIN:
+            return next(iter(self.nodes[-1].outputs[1:]), None)
+        return self.side_outputs.get(Side.SUM)
 
     @property
     def ends(self) -> list[Node]:
@@ -103,5 +119,5 @@ def full_name(nodes: Sequence[Node]) -> str:
 
 def label_of(nodes: Sequence[Node]) -> str:
     """The name of the most telling node: the norm op, or else the last."""
-    ops = (node for node in nodes if "Norm" in node.op or "::" in node.op)
-    return next(ops, nodes[-1]).label
+    telling = (node for node in nodes if "Norm" in node.op or "::" in node.op)
+    return next(telling, nodes[-1]).label

@@ -136,7 +136,7 @@ def lacks_epsilon(match: Match) -> bool:
 
 def find_oracles(graph: Graph) -> list[Oracle]:
     """In the order of the graph."""
-    matches, near_misses = find(graph)
+    matches, near_misses, _ = find(graph)
     oracles: list[Oracle] = [_reference_oracle(graph, match) for match in matches]
     taken = {node for oracle in oracles for node in oracle.nodes}
     for miss in near_misses:

@@ -1,0 +1,83 @@
+"""LRN stays as it is, or becomes pooling and arithmetic."""
+
+from __future__ import annotations
+
+from normonnx.choices import Pass, Target
+from normonnx.emit.builder import Builder
+from normonnx.emit.parts import wide
+from normonnx.graph.graph import Graph
+from normonnx.passes.plan import Action, Decision, Settings
+from normonnx.passes.probe_sizes import Probe
+from normonnx.reasons import Cause, Reason
+from normonnx.recognize.local_response import LOCAL_RESPONSE, LocalResponse
+from normonnx.sizes import Symbol, symbol
+from normonnx.tensors import is_float
+
+
+def decide(graph: Graph, found: LocalResponse, settings: Settings) -> Decision:
+    decision = Decision(LOCAL_RESPONSE, [found.node], Action.KEPT, "already a standard op")
+    if settings.target in (Target.STANDARD, Target.KERNELS):
+        return decision
+    if reason := _obstacle(found, settings):
+        return decision.left(reason)
+    b = _arithmetic(graph, found)
+    detail = "to pooling and arithmetic"
+    return Decision(LOCAL_RESPONSE, [found.node], Action.LOWERED, detail, replacement=b)
+
+
+def probe_of(decision: Decision) -> Probe:
+    found = LocalResponse.of(decision.nodes[0])
+    shape = found.x.shape or tuple(symbol(Symbol("?", -axis)) for axis in range(4))
+    # ONNX Runtime runs only odd windows, positive factors and images.
+    is_runnable = len(shape) == 4 and found.size % 2 and min(found.alpha, found.beta) > 0
+    return Probe(
+        decision.nodes,
+        {found.x: shape},
+        free_axes={0, *range(2, len(shape))},
+        # With the usual alpha, only large inputs show the window.
+        deviations=(1.0, 100.0),
+        definition=None if is_runnable else lambda values: [found.evaluate(values)],
+    )
+
+
+def _obstacle(found: LocalResponse, settings: Settings) -> Reason | None:
+    if Pass.FUSE in settings.skipped:
+        return Reason(Cause.SKIPPED, f"the pass {Pass.FUSE} was skipped")
+    if not is_float(found.x.dtype):
+        return Reason(Cause.UNKNOWN_SHAPE, "the type of its input is not known")
+    if found.size < 1 or found.x.rank in (0, 1):
+        return Reason(Cause.NEAR_MISS, "its size or its input does not follow the specification")
+    return None
+
+
+def _arithmetic(graph: Graph, found: LocalResponse) -> Builder:
+    b, dtype = Builder(graph.opset, graph.fresh, f"{found.node.label}/"), wide(found.x.dtype)
+    x, (before, after) = b.cast(found.x.name, found.x.dtype, dtype), found.reach
+    # Channels become the rows of an image, since most runtimes pool only in two dimensions.
+    rows = b.op("Reshape", b.op("Mul", x, x), _image_of_channels(b, found, x))
+    means = b.op(
+        "AveragePool",
+        rows,
+        kernel_shape=[found.size, 1],
+        pads=[before, 0, after, 0],
+        count_include_pad=1,
+    )
+    means = b.op("Reshape", means, b.op("Shape", x))
+    scaled = b.op("Mul", means, b.constant(found.alpha, dtype, "alpha"))
+    base = b.op("Add", scaled, b.constant(found.bias, dtype, "bias"))
+    y = b.op("Div", x, b.op("Pow", base, b.constant(found.beta, dtype, "beta")))
+    b.rename(b.cast(y, dtype, found.x.dtype), found.node.output.name)
+    return b
+
+
+def _image_of_channels(b: Builder, found: LocalResponse, x: str) -> str:
+    """The shape (N, 1, C, positions)."""
+    samples, channels = (found.x.shape or (None, None))[:2]
+    if isinstance(samples, int) and isinstance(channels, int):
+        return b.ints([samples, 1, channels, -1])
+    # An empty batch would leave -1 undefined.
+    sizes = b.op("Shape", x)
+    positions = b.op("ReduceProd", b.op("Concat", b.ints([1]), b.slice(sizes, 2, 2**31), axis=0))
+    return b.op(
+        "Concat", b.slice(sizes, 0, 1), b.ints([1]), b.slice(sizes, 1, 2), positions, axis=0
+    )
