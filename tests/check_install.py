@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 GIT_URL = f"git+{ROOT.as_uri()}"
 FOR_GPU = ("-C", "normonnx.cuda=true")
 IS_TYPED = "import importlib.resources as r; assert (r.files('normonnx') / 'py.typed').is_file()"
+IS_FUSED = "import onnx; assert onnx.load('fast.onnx').functions"
 # The developer's settings, which a user does not have.
 OWN_VARIABLES = ("NORMONNX_LIBRARY", "NORMONNX_REQUIRE_KERNELS", "PYTHONPATH")
 
@@ -66,6 +67,7 @@ class Environment:
             "validate fast.onnx --against model.onnx",
         ):
             self.run("normonnx", *line.split())
+        self.run("python", "-c", IS_FUSED)
 
 
 def check_with_kernels(environment, source):

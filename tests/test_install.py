@@ -2,10 +2,12 @@
 
 import json
 
+import onnx
 import pytest
 from support import command
 
 import normonnx
+from normonnx.api.demo import demo_model
 from normonnx.execute import library
 
 
@@ -42,3 +44,27 @@ class TestWithoutLibrary:
         assert "GCC or Clang" in output
         with pytest.raises(normonnx.RuntimeUnavailableError, match="GCC or Clang"):
             normonnx.library_path()
+
+    @pytest.mark.parametrize(
+        "line",
+        [
+            "demo",
+            "inspect fast.onnx",
+            "validate fast.onnx --against model.onnx",
+            "bench model.onnx --seconds 0.01",
+            "bench fast.onnx --seconds 0.01",
+            "export rms --shape 2,8 --form custom -o rms.onnx",
+        ],
+    )
+    def test_the_commands_run(self, line, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        onnx.save(demo_model(), "model.onnx")
+        assert command("optimize", "model.onnx", "-o", "fast.onnx", "--target", "kernels")[0] == 0
+        status, _, errors = command(*line.split())
+        assert status == 0, errors
+
+    def test_optimize_writes_the_same_model(self, monkeypatch):
+        without = normonnx.optimize(demo_model(), "kernels").model
+        monkeypatch.undo()
+        assert library.has_library()
+        assert without == normonnx.optimize(demo_model(), "kernels").model
