@@ -108,6 +108,11 @@ def test_other_terms_stay_in_the_sum():
     assert counts_after(block(body)) == {"Conv": 1, "Tanh": 1, "Sub": 1}
 
 
+def test_a_constant_per_position_stays_in_the_sum():
+    body = f"{THREE} t = Add(a, places) c = Conv(x, w1) y = Add(t, c)"
+    assert counts_after(block(body, "1,4,9,9", places=noise(9, 9))) == {"Conv": 1, "Add": 1}
+
+
 def test_a_norm_after_the_sum_folds_too():
     body = f"{THREE} i = {BN.format('x')} t = Add(a, i) y = {BN.format('t')}"
     assert counts_after(block(body)) == {"Conv": 1}

@@ -103,14 +103,11 @@ def _longest_fold(rewriter: Rewriter, first: Node) -> tuple[_Origin, Affine] | N
             is_per_channel = chain.size > 1 or step.axis is not None
             chain = replace(chain, axis=origin.axis if is_per_channel else None)
             found = origin, chain
-        elif (
-            chain
-            and (node.op in VIEWS or passes_on(node))
-            and (moved := _across(rewriter, node, origin))
-        ):
-            origin = moved
         else:
-            break
+            is_view = node.op in VIEWS or passes_on(node)
+            if not chain or not is_view or not (moved := _across(rewriter, node, origin)):
+                break
+            origin = moved
         is_measured = is_measured or len(node.output.readers) > 1
         node = node.output.sole_reader()
     return found
@@ -160,9 +157,7 @@ def _across(rewriter: Rewriter, node: Node, inner: _Origin) -> _Origin | None:
 
 def _joined(node: Node, parts: list[_Origin]) -> _Origin | None:
     first = parts[0]
-    if first.rank is None or any(
-        (part.axis, part.rank) != (first.axis, first.rank) for part in parts
-    ):
+    if first.rank is None or len({(part.axis, part.rank) for part in parts}) > 1:
         return None
     channels = [part.channels for part in parts]
     if _joins_channels(node, first):
@@ -188,9 +183,8 @@ def _apply(rewriter: Rewriter, origin: _Origin, chain: Affine) -> None:
     b = rewriter.builder(origin.node.label if origin.layer else last.label)
     b.rename(_write(rewriter, b, origin, chain.scale, chain.shift), last.output.name)
     # A node that reads the layer's shape may come before the chain.
-    rewriter.replace(
-        [last], b, _probe(rewriter, origin, chain), at=last if origin.parts else origin.node
-    )
+    place = last if origin.parts else origin.node
+    rewriter.replace([last], b, _probe(rewriter, origin, chain), at=place)
 
 
 def _write(
@@ -198,18 +192,10 @@ def _write(
 ) -> str:
     """Add nodes that compute scale · origin + shift, and return the name of that."""
     node = origin.node
-    if origin.layer:
-        return write_layer(
-            rewriter, b, origin.layer, origin.layer.x.name, scale, shift, is_before=False
-        )
-    if origin.bias:
-        return _write(
-            rewriter,
-            b,
-            origin.parts[0],
-            origin.bias.scale * scale,
-            origin.bias.shift * scale + shift,
-        )
+    if layer := origin.layer:
+        return write_layer(rewriter, b, layer, layer.x.name, scale, shift, is_before=False)
+    if bias := origin.bias:
+        return _write(rewriter, b, origin.parts[0], bias.scale * scale, bias.shift * scale + shift)
     if node.op not in _JOINS:
         require_commuting(rewriter.graph, node, scale, shift)
         x = _write(rewriter, b, origin.parts[0], scale, shift)
@@ -236,14 +222,12 @@ def _probe(rewriter: Rewriter, origin: _Origin, chain: Affine) -> Probe:
     is_joined = any(len(each.parts) > 1 for each in origins)
     keeps_sizes = any(map(reshapes, nodes))
     shapes: dict[Value, Shape] = {}
-    for layer, sizes in _input_sizes(
-        rewriter, origin, [], _JOINED_PROBE_SIZE if is_joined else _PROBE_SIZE
-    ):
+    usual = _JOINED_PROBE_SIZE if is_joined else _PROBE_SIZE
+    for layer, sizes in _input_sizes(rewriter, origin, [], usual):
         shape = probe_shape(layer, sizes, keeps_sizes)
         # Layers that read one tensor may round its size in different ways.
-        shapes[layer.x] = (
-            shapes.get(layer.x, shape) if keeps_sizes else max(shape, shapes.get(layer.x, ()))
-        )
+        earlier = shapes.get(layer.x, shape)
+        shapes[layer.x] = earlier if keeps_sizes else max(shape, earlier)
         nodes += quantizers(layer.weight)
     free_axes: set[int] = set()
     if keeps_sizes and not is_joined:  # There is one layer.

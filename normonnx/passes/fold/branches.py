@@ -75,10 +75,7 @@ class _Merger:
 
     @property
     def work(self) -> int:
-        """Multiplications for each element of the output."""
-        return (
-            math.prod(len(taps.places) for taps in self.window) * self.first.inputs // self.groups
-        )
+        return _work(self.window, self.first.inputs // self.groups)
 
 
 def merge_branches(rewriter: Rewriter) -> bool:
@@ -92,9 +89,10 @@ def merge_branches(rewriter: Rewriter) -> bool:
 
 def _is_inner_sum(rewriter: Rewriter, value: Value) -> bool:
     node, reader = value.producer, value.sole_reader()
-    if not node or not reader or len(value.readers) > 1 or reader.inputs.count(value) > 1:
+    if not node or not reader or len(value.readers) > 1:
         return False
-    return all(each.op in _SUMS and each not in rewriter.protected for each in (node, reader))
+    are_sums = all(each.op in _SUMS and each not in rewriter.protected for each in (node, reader))
+    return are_sums and reader.inputs.count(value) == 1
 
 
 def _merge_terms(rewriter: Rewriter, last: Node) -> bool:
@@ -105,9 +103,8 @@ def _merge_terms(rewriter: Rewriter, last: Node) -> bool:
         if node and (node is last or _is_inner_sum(rewriter, term.value)):
             sums.append(node)
             signs = [1, -1] if node.op == "Sub" else [1] * len(node.inputs)
-            pending += [_Term(v, term.sign * s) for v, s in zip(node.inputs, signs, strict=True)][
-                ::-1
-            ]
+            for value, sign in reversed(list(zip(node.inputs, signs, strict=True))):
+                pending.append(_Term(value, term.sign * sign))
         else:
             terms.append(term)
     mergers = [each for each in _mergers(rewriter, terms, set(sums)) if _is_worthwhile(each)]
@@ -149,67 +146,64 @@ def _mergers(rewriter: Rewriter, terms: list[_Term], sums: set[Node]) -> list[_M
 
 def _read_branch(rewriter: Rewriter, term: _Term, sums: set[Node]) -> _Branch:
     value, node = term.value, term.value.producer
-    is_own = (
-        node and not value.is_output and len(value.readers) == 1 and value.sole_reader() in sums
-    )
+    is_own = len(value.readers) == 1 and value.sole_reader() in sums
     if node and is_own and node not in rewriter.protected:
         if node.op == "Conv" and (layer := read_linear(node)):
             return _Branch(term, layer.x, layer=layer)
         for chain in chains_before(rewriter.graph, value, value.rank, rewriter.protected):
-            if len(chain.output.readers) > 1:
-                break
-            if len(chain.x.data_readers()) > 1 or chain.x.is_output:
+            if not chain.x.sole_reader():
                 return _Branch(term, chain.x, chain=chain)
     return _Branch(term, value)
 
 
 def _join(rewriter: Rewriter, mergers: list[_Merger], branch: _Branch) -> None:
     """Add the branch to the first merger that it makes no more work for than it saves."""
-    alone = _alone(rewriter, branch) if branch.layer else None
-    if branch.chain and mergers and cancels(rewriter, branch.chain):
+    if branch.layer:
+        require_changeable(rewriter, branch.layer)
+    elif branch.chain and mergers and cancels(rewriter, branch.chain):
         raise Refusal(*CANCELLATION)
     for index, merger in enumerate(mergers):
-        first = merger.first
-        if alone:
-            window, groups, work = alone.window, alone.groups, alone.work
-            fits = (alone.first.inputs, alone.first.outputs, alone.first.rank) == (
-                first.inputs,
-                first.outputs,
-                first.rank,
-            )
-        else:
-            window, groups, work = (
-                (ITSELF,) * len(merger.window),
-                first.inputs,
-                int(bool(branch.chain)),
-            )
-            fits = first.inputs == first.outputs and not branch.layer
-            fits = fits and (not branch.chain or branch.chain.fits(first.input_axis, first.inputs))
-        sizes = spatial_sizes(first)
-        if (
-            fits
-            and len(sizes) == len(window)
-            and (cover := covering([merger.window, window], sizes))
-        ):
-            wider = _Merger((*merger.branches, branch), cover, math.gcd(merger.groups, groups))
-            # The Add that goes counts as one more.
-            if wider.work <= merger.work + work + 1:
-                mergers[index] = wider
-                return
-    if alone:
-        mergers.append(alone)
+        if wider := _widened(merger, branch):
+            mergers[index] = wider
+            return
+    if branch.layer and (window := window_of(branch.layer)):
+        mergers.append(_Merger((branch,), window, branch.layer.blocks[0]))
     elif branch.chain and mergers:
-        raise Refusal(
-            Cause.NO_LAYER, "merging it with the Conv beside it is not possible, or no less work"
-        )
+        text = "it does not line up with the Conv beside it, or one Conv would be more work"
+        raise Refusal(Cause.NO_LAYER, text)
 
 
-def _alone(rewriter: Rewriter, branch: _Branch) -> _Merger | None:
-    layer = branch.layer
-    assert layer is not None
-    require_changeable(rewriter, layer)
-    window = window_of(layer)
-    return _Merger((branch,), window, layer.blocks[0]) if window else None
+def _widened(merger: _Merger, branch: _Branch) -> _Merger | None:
+    first = merger.first
+    window, groups = _as_conv(branch, first)
+    if window is None or len(window) != len(merger.window) or not _has_channels_of(branch, first):
+        return None
+    cover = covering([merger.window, window], spatial_sizes(first))
+    if cover is None:
+        return None
+    wider = _Merger((*merger.branches, branch), cover, math.gcd(merger.groups, groups))
+    # The Add that goes counts as one more.
+    saved = _work(window, first.inputs // groups) + 1
+    return wider if wider.work <= merger.work + saved else None
+
+
+def _as_conv(branch: _Branch, beside: Linear) -> tuple[Window | None, int]:
+    """The branch's window and its number of groups."""
+    if branch.layer:
+        return window_of(branch.layer), branch.layer.blocks[0]
+    return (ITSELF,) * len(spatial_sizes(beside)), beside.inputs
+
+
+def _has_channels_of(branch: _Branch, layer: Linear) -> bool:
+    if branch.layer:
+        return (branch.layer.inputs, branch.layer.outputs) == (layer.inputs, layer.outputs)
+    is_per_channel = not branch.chain or branch.chain.fits(layer.input_axis, layer.inputs)
+    return is_per_channel and layer.inputs == layer.outputs
+
+
+def _work(window: Window, inputs_per_group: int) -> int:
+    """Multiplications for each element of the output."""
+    return math.prod(len(taps.places) for taps in window) * inputs_per_group
 
 
 def _is_worthwhile(merger: _Merger) -> bool:
@@ -230,7 +224,9 @@ def _apply(
     b.rename(total, last.output.name)
     nodes = [node for merger in mergers for branch in merger.branches for node in branch.nodes]
     shapes: dict[Value, Shape] = {term.value: () for term in others if not term.value.is_constant}
-    shapes |= {merger.first.x: _probe_shape(merger) for merger in mergers}
+    # A constant among the other terms may span the spatial axes, and fit only their real sizes.
+    keeps_sizes = any(term.value.is_constant for term in others)
+    shapes |= {merger.first.x: _probe_shape(merger, keeps_sizes) for merger in mergers}
     rewriter.replace([last], b, Probe(in_order({*sums, *nodes}), shapes))
 
 
@@ -243,14 +239,14 @@ def _write_conv(rewriter: Rewriter, b: Builder, merger: _Merger) -> str:
     outputs = np.arange(first.outputs)[:, None]
     for branch in merger.branches:
         layer, chain = branch.layer, branch.chain
+        window, groups = _as_conv(branch, first)
+        assert window is not None
         if layer:
             reserve_copy(rewriter, layer, is_per_channel=True)
             own = read_constant(constants, layer.weight).astype(FLOAT64)
             shift = read_bias(constants, layer)
-            window, groups = window_of(layer) or (), layer.blocks[0]
         else:
             scale, shift = (chain.scale, chain.shift) if chain else (np.ones(()), np.zeros(()))
-            window, groups = (ITSELF,) * len(merger.window), first.inputs
             own = np.broadcast_to(scale, groups).reshape(groups, 1, *[1] * len(window))
         # Each output reads the inputs of its own group, which lies inside the merged one.
         starts = outputs // (first.outputs // groups) * own.shape[1] % per_group
@@ -265,11 +261,14 @@ def _write_conv(rewriter: Rewriter, b: Builder, merger: _Merger) -> str:
     return b.op("Conv", first.x.name, *names, group=merger.groups, **attributes)
 
 
-def _probe_shape(merger: _Merger) -> Shape:
+def _probe_shape(merger: _Merger, keeps_sizes: bool) -> Shape:
     """Small, but with the real sizes' remainders, since the padding may depend on them."""
     first = merger.first
     sizes = []
     for taps, real in zip(merger.window, spatial_sizes(first), strict=True):
         small = (taps.places[-1] - taps.places[0] + 2) * taps.stride
-        sizes.append(min(real, small + real % taps.stride) if isinstance(real, int) else small + 1)
+        if not isinstance(real, int):
+            sizes.append(small + 1)
+        else:
+            sizes.append(real if keeps_sizes else min(real, small + real % taps.stride))
     return 1, first.inputs, *sizes

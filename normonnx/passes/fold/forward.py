@@ -194,11 +194,8 @@ def _data(step: _Step) -> list[Value]:
 
 def _probe(graph: Graph, layer: Linear, path: tuple[_Step, ...], chain: Affine) -> Probe:
     nodes = in_order([layer.node, *chain.nodes, *(step.node for step in path)])
-    sizes = (
-        sizes_before(graph, layer.node, [2] * (len(layer.weight.dims) - 2))
-        if "Conv" in layer.node.op
-        else []
-    )
+    sizes = [2] * (len(layer.weight.dims) - 2)
+    sizes = sizes_before(graph, layer.node, sizes) if sizes else sizes
     if all(passes_on(step.node) for step in path):
         return Probe(nodes, {chain.x: probe_shape(layer, sizes, keeps_sizes=False)})
     keeps_sizes = any(step.node.op in VIEWS for step in path) or not sizes
@@ -218,10 +215,7 @@ def _probe(graph: Graph, layer: Linear, path: tuple[_Step, ...], chain: Affine) 
 
 def _sized(value: Value, sizes: list[int], keeps_sizes: bool) -> Shape:
     shape: Any = value.shape
-    spatial = zip(shape[2:], sizes, strict=True)
-    batch = shape[:1] if keeps_sizes else (2,)
-    return (
-        *batch,
-        *shape[1:2],
-        *(real if keeps_sizes and isinstance(real, int) else small for real, small in spatial),
-    )
+    if not keeps_sizes:
+        return 2, *shape[1:2], *sizes
+    pairs = zip(shape[2:], sizes, strict=True)
+    return *shape[:2], *(real if isinstance(real, int) else small for real, small in pairs)
