@@ -23,7 +23,9 @@ from support import (
 )
 
 import normonnx
+from normonnx.execute.definitions import with_definitions
 from normonnx.graph.functions import walk
+from normonnx.graph.load import load
 
 MICROSOFT = ', "com.microsoft" : 1'
 TYPES = {"float": (np.float32, 2e-5), "float16": (np.float16, 4e-3)}
@@ -101,7 +103,7 @@ def test_skip_norms(target, data, opset, element):
 
 @every_target
 @seeded(0.15)
-@given(data=st.data(), opset=OPSETS, element=st.sampled_from(list(TYPES)))
+@given(data=st.data(), opset=st.sampled_from([9, 12, 17]), element=st.sampled_from(list(TYPES)))
 def test_embedding_norms(target, data, opset, element):
     has_segments, has_mask, has_sum = data.draw(st.tuples(*[st.booleans()] * 3))
     positions = data.draw(st.sampled_from([None, "B,T", "1,T"]))
@@ -169,6 +171,7 @@ def test_group_norms(target, data, opset, element):
     expected = [group_norm(total, arrays["s"], arrays["b"], groups, silu), *[total] * has_sum]
     expected = [each if is_last else np.moveaxis(each, -1, 1) for each in expected]
 
+    assert_close(run(with_definitions(load(model)).embedded(), feeds), expected, tolerance)
     result = normonnx.optimize(model, target)
     assert_is_gone(result, ["group"], f"com.microsoft::{op}")
     onnx.checker.check_model(result.model, full_check=True)
@@ -230,6 +233,33 @@ def test_another_opset(target, old, new):
     result = optimized(block(old), target, opset=new)
     assert [each.kind for each in result.report.entries] == ["layer", "rms", "rms"]
     assert not result.report.foreign_ops
+
+
+def test_two_types_move_to_an_opset_that_has_the_op():
+    text = "g (float[B,8] x) => (float16[B,8] y) { y = LayerNormalization(x, s, b) }"
+    optimized(parse(text, 14, **vectors("sb", 8, np.float16)), tolerance=4e-3, opset=18)
+
+
+@pytest.mark.parametrize(("length", "action"), [("3", "lowered"), ("T", "left")])
+def test_embeddings_at_the_oldest_opset(length, action):
+    text = f"""(int32[B,{length}] ids) => (float[B,{length},8] y) {{
+        y, lengths = com.microsoft.EmbedLayerNormalization(ids, "", w, w, "", s, b) }}"""
+    model = contrib(text, 7, w=noise(5, 8), **vectors("sb", 8))
+    feeds, result = {"ids": np.array([[4, 0, 2]], np.int32)}, normonnx.optimize(model)
+    assert result.report.entries[0].action == action
+    assert_close(run(result.model, feeds), run(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("x", "skip", "node"),
+    [
+        ("8,8192,1024", "8192,1024", "SkipLayerNormalization(x, k, s)"),
+        ("8,512,512,1024", "8,1024", "SkipGroupNorm<groups=32, activation=1>(x, s, s, k)"),
+    ],
+)
+def test_a_large_op_is_probed_at_a_small_size(x, skip, node):
+    text = f"(float[{x}] x, float[{skip}] k) => (float[{x}] y) {{ y = com.microsoft.{node} }}"
+    assert normonnx.inspect(contrib(text, s=noise(1024))).count("lowered") == 1
 
 
 @every_target

@@ -91,7 +91,7 @@ class Builder:
             return self.constant(operand, dtype, stem)
         if operand.op in LOOKUPS:
             table, ids = tensors_in(operand)
-            return self.cast(self._rows(operand.op, table.name, ids.name), table.dtype, dtype)
+            return self.cast(self._rows(operand.op, table.name, ids), table.dtype, dtype)
         inputs = [self.tensor(inner, dtype, stem) for inner in operand.operands]
         if operand.op == "Transpose":
             return self.op("Transpose", *inputs, perm=operand.argument)
@@ -99,10 +99,16 @@ class Builder:
             inputs.append(self.ints(operand.argument))
         return self.op(operand.op, *inputs)
 
-    def _rows(self, op: str, table: str, ids: str) -> str:
+    def _rows(self, op: str, table: str, ids: Tensor) -> str:
         if op != FIRST_ROWS:
-            return self.op(op, table, ids)
-        return self.op("Slice", table, self.ints([0]), self.slice(self.op("Shape", ids), 1, 2))
+            return self.op(op, table, ids.name)
+        if ids.shape and isinstance(ids.shape[1], int):
+            return self.slice(table, 0, ids.shape[1])
+        columns = self.slice(self.op("Shape", ids.name), 1, 2)
+        if self.opset >= 10:
+            return self.op("Slice", table, self.ints([0]), columns)
+        ones = self.op("Tile", self.constant([1], FLOAT32), columns)
+        return self.op("Compress", table, self.cast(ones, FLOAT32, bool), axis=0)
 
     def reduce(self, op: str, x: str, axes: Any) -> str:
         if self.opset < (13 if op == "ReduceSum" else 18):

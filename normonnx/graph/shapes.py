@@ -490,8 +490,10 @@ def _violation(node: Node, schema: onnx.defs.OpSchema, is_known: bool) -> str | 
     if is_needed and not (node.outputs and (node.output or schema.max_output > 5)):
         return "it has no output"
     given = {attribute.name: attribute.type for attribute in node.proto.attribute}
-    for name in given.keys() - schema.attributes.keys() if is_known else ():
-        if not name.startswith("__"):
+    # Other stray attributes are harmless, and ONNX Runtime's quantizer writes some.
+    moved_to_inputs = {formal.name for formal in schema.inputs} - schema.attributes.keys()
+    for name in given if is_known else ():
+        if name in moved_to_inputs:
             return f"it has no attribute {name} at this opset"
     for name, formal_attribute in schema.attributes.items():
         if name not in given and formal_attribute.required:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from normonnx.choices import Pass, Target
+from normonnx.choices import Pass
 from normonnx.graph.graph import Graph
 from normonnx.passes import activations, fold, forms, local_response, unfolded, weights
 from normonnx.passes.linear import repeated_layers
@@ -47,7 +47,7 @@ def apply(graph: Graph, plan: Plan, settings: Settings) -> Plan:
 
 def _further_rewrites(graph: Graph, plan: Plan, settings: Settings) -> Iterator[Decision]:
     """ONNX Runtime's ops are read alone. In its new form, one may take in a scale that follows."""
-    if settings.target is Target.KERNELS or settings.keeps_fast_ops:
+    if settings.keeps_fast_ops:
         return
     planned = {node for decision in plan for node in decision.nodes}
     for decision in forms.plan(graph, find(graph), settings):

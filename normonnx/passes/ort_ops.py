@@ -64,8 +64,11 @@ def probe_of(match: Match) -> Probe:
     sizes: dict[int, Dim] = {axis: symbol(Symbol("?", -axis)) for axis in range(rank)}
     sizes[channel_axis] = 4 * norm.groups
     for value, axes in along.items():
-        pairs = zip(axes, value.shape or (), strict=False)
-        sizes |= {a: n for a, n in pairs if isinstance(n, int) and (n != 1 or value is x)}
+        for axis, size in zip(axes, value.shape or (), strict=False):
+            # The number of rows means nothing to a layer norm, and may be large.
+            matters = axis in spanned or value.is_constant or norm.record.has_channels
+            if isinstance(size, int) and (value is x if size == 1 else matters):
+                sizes[axis] = size
     shapes = {
         value: _laid_along(value, [sizes[axis] for axis in axes])
         for value, axes in along.items()
@@ -76,7 +79,7 @@ def probe_of(match: Match) -> Probe:
     return Probe(
         [node],
         shapes,
-        free_axes=set(range(rank)) - set(spanned),
+        free_axes=set(range(1, rank)) - set(spanned),
         deviations=(1.0,) if has_offset else deviations_for(norm),
         definition=None if _runs_on_cpu(match) else partial(_definition, match),
     )

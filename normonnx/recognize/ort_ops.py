@@ -26,8 +26,9 @@ from normonnx.tensors import FIRST_ROWS, FLOAT32, FLOAT64, Formula, Operand, is_
 _MALFORMED = "its inputs or attributes do not follow ONNX Runtime's specification"
 #: The default of the ops that began in BERT, as a float32.
 _BERT_EPSILON = 9.999999960041972e-13
-_COMPUTED_SLICES = 10
-_NO_SLICE = Reason(Cause.NO_FORM, f"its position embedding needs opset {_COMPUTED_SLICES}")
+#: From this opset on, a table can be cut to a length that is found at run time.
+_OPEN_SLICES = 9
+_NO_SLICE = Reason(Cause.NO_FORM, f"its position embedding needs opset {_OPEN_SLICES}")
 _NAMES_A_NORM = re.compile(r"Norm(?!al(?!iz))")
 
 
@@ -104,8 +105,9 @@ def _read(graph: Graph, node: Node, op: OrtOp) -> Match:
     }
     norm = Norm(_KINDS[op.like], (-1,), parameters, epsilon)
     match = op.read(Match(norm, node.inputs[0], [node], side_outputs=sides), given)
-    if graph.opset < _COMPUTED_SLICES and "places" in given and "position_ids" not in given:
-        match = replace(match, obstacle=_NO_SLICE)
+    if graph.opset < _OPEN_SLICES and "ids" in given and "position_ids" not in given:
+        has_fixed_length = given["ids"].shape and is_static(given["ids"].shape[1:])
+        match = replace(match, obstacle=None if has_fixed_length else _NO_SLICE)
     if (shape := match.x.shape) is not None:
         axes = tuple(axis % len(shape) for axis in match.norm.axes)
         match = replace(match, norm=replace(match.norm, axes=axes))

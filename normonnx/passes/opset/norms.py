@@ -23,9 +23,11 @@ def spell_out_norms(graph: Graph, opset: int, check: bool) -> Plan:
     rewriter, decisions = Rewriter(graph, (), Settings(Target.STANDARD, check=check)), []
     for match in find(graph).matches:
         changed = {n.op for n in match.nodes if n.op in NORM_OPS and differs(n, graph.opset, opset)}
+        # Only ONNX Runtime's own LayerNormalization takes an input and a scale of two types.
+        has_two_types = match.wider_type is not None
         if "GroupNormalization" in changed:
             emit = partial(emit_standard, group_op=False)
-        elif any(schema_of(op, "", opset) is None for op in changed):
+        elif any(schema_of(op, "", opset) is None or has_two_types for op in changed):
             emit = partial(emit_primitives)
         else:
             continue

@@ -1,0 +1,33 @@
+"""Spelling out the norm ops that ONNX Runtime defines, but cannot run on a CPU."""
+
+from __future__ import annotations
+
+from normonnx.emit.builder import Builder
+from normonnx.emit.primitives import emit_primitives
+from normonnx.graph.functions import walk
+from normonnx.graph.graph import Graph
+from normonnx.graph.load import Model
+from normonnx.recognize.match import Match, Side
+from normonnx.recognize.ort_ops import OPS, ort_norms
+from normonnx.tensors import Tensor
+
+_WITHOUT_KERNEL = {name for name, op in OPS.items() if not op.runs_on_cpu}
+
+
+def with_definitions(model: Model) -> Model:
+    """A copy with arithmetic for those ops, whose tensors keep their names. Or else the model."""
+    bodies = (model.proto.graph, *model.proto.functions)
+    used = {f"{node.domain}::{node.op_type}" for body in bodies for node in walk(body.node)}
+    if used.isdisjoint(_WITHOUT_KERNEL):
+        return model
+    graph = Graph(model.copy())
+    for match in list(ort_norms(graph, ())):
+        if isinstance(match, Match) and match.nodes[0].op in _WITHOUT_KERNEL:
+            b, dtype = Builder(graph.opset, graph.fresh, f"{match.label}/"), match.output.dtype
+            x = b.tensor(match.x, dtype)
+            (y,) = emit_primitives(b, match.norm, Tensor(x, dtype, match.x.shape))
+            b.rename(y, match.output.name)
+            if total := match.side_outputs.get(Side.SUM):
+                b.rename(x, total.name)
+            graph.replace(match.nodes, b.nodes, b.data)
+    return graph.finish()
