@@ -73,7 +73,7 @@ def undone(path: Path) -> int:
 
 def listed(path: Path) -> int:
     entries = normonnx.inspect(path, check=False).entries
-    return sum(entry.kind not in ("affine", "hard-swish") for entry in entries)
+    return sum(entry.kind not in ("affine", "branches", "hard-swish") for entry in entries)
 
 
 def compare(path: Path, modules: int | None, repeats: int) -> tuple[list[str], list[str]]:
@@ -111,7 +111,7 @@ def main() -> None:
     given = parser.parse_args()
     modules = json.loads((given.folder / "norms.json").read_text())
     paths = sorted(given.folder.glob("*.onnx")) + sorted(given.folder.glob("shipped/*.onnx"))
-    paths = [path for path in paths if path.stem in given.names or not given.names]
+    paths = [path for path in paths if path.stem in (given.names or modules)]
     results = [compare(path, modules.get(path.stem), given.repeats) for path in paths]
     print_table(["in PyTorch", "listed", "before", *TOOLS], (counts for counts, _ in results))
     print_table(["MB", *TOOLS], (costs for _, costs in results))

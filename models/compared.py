@@ -15,7 +15,7 @@ from pathlib import Path
 
 import transformers
 from networks import NETWORKS
-from published import SHIPPED
+from published import PUBLISHED, SHIPPED
 from torch import nn
 
 _NORM_MODULE = re.compile(r"(Batch|Group|Instance|Layer|RMS)Norm|GRN|WeightStandardized")
@@ -38,7 +38,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    counts = {path.stem: norm_modules(path.stem) for path in sorted(folder.glob("*.onnx"))}
+    built = [name for name in PUBLISHED | NETWORKS if (folder / f"{name}.onnx").exists()]
+    counts = {name: norm_modules(name) for name in built}
     (folder / "shipped").mkdir(exist_ok=True)
     for name, (source, write) in SHIPPED.items():
         path = folder / "shipped" / f"{name}.onnx"
