@@ -104,19 +104,22 @@ class _Comparison:
 
     def outputs(self) -> list[Check]:
         """The checks of the outputs, and of the pieces if an output needed an excuse."""
-        checks = self._outputs.checks
-        if not self._outputs.doubts or any(check.failed for check in checks):
+        checks, doubts = self._outputs.checks, self._outputs.doubts
+        statuses = {check.status for check in checks}
+        if Status.FAILED in statuses or (statuses == {Status.PASSED} and not doubts):
             return list(checks)
         if not self._outputs.pairing.differences:
             return [*checks, Check("all nodes", "structure", Status.PASSED)]
         try:
             pieces = self._labelled(self._outputs.pieces.differing())
-            is_open = any(each.error and each.status is Status.NOT_COMPARABLE for each in pieces)
         except ModelError as error:
             cause = f"they do not run by themselves: {error}"
-            pieces, is_open = [Check("all", PIECE, Status.NOT_COMPARABLE, cause=cause)], True
-        is_excused = any(each.status is Status.NOT_COMPARABLE for each in self._outputs.doubts)
-        self.is_conclusive = not (is_open and is_excused)
+            pieces = [Check("all", PIECE, Status.NOT_COMPARABLE, math.inf, cause=cause)]
+        unsettled = [each for each in pieces if each.status is Status.NOT_COMPARABLE]
+        if Status.PASSED not in statuses:
+            self.is_conclusive = not unsettled
+        elif any(each.status is Status.NOT_COMPARABLE for each in doubts):
+            self.is_conclusive = not any(each.error for each in unsettled)
         return [*checks, *pieces]
 
     def hidden_edits(self) -> list[Check]:

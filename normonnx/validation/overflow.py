@@ -41,6 +41,7 @@ def overflowing_outputs(expected: BaselineOutputs, norms: Container[Node]) -> li
             first = next((node for node in infinite if node.output in upstream), None)
             check = compare(name, OUTPUT, found[name], wanted[name], TOLERANCES[FLOAT16])
             result = as_array(found[name])
+            # The baseline may overflow as well, and then agrees.
             if is_float(result.dtype) and not check.failed:
                 check = compare(name, OUTPUT, result, np.nan_to_num(result, neginf=-np.inf))
             if first and check.failed:

@@ -132,3 +132,13 @@ def test_a_branch_that_the_inputs_do_not_take_is_compared_too():
     feeds = {"x": noise(2, 8), "yes": np.array(False)}
     (failure,) = against(branching("Exp"), branching("Tanh"), inputs=feeds).failures
     assert "in its Tanh" in failure.cause
+
+
+@pytest.mark.parametrize(
+    ("ops", "status"), [(("Neg", "Sqrt"), "not comparable"), (("Abs", "Log"), "failed")]
+)
+def test_an_output_of_nan_hides_nothing(ops, status):
+    def ending_in(first, last):
+        return model(f"{standardize()} p = Exp(n)  q = {first}(p)  y = {last}(q)")
+
+    assert against(ending_in(*ops), ending_in("Neg", "Log")).status == status
