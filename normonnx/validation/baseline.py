@@ -34,6 +34,8 @@ Tolerance = float | Mapping[str, float]
 
 #: Before a tensor is blamed. A near tie at a Round or an ArgMax flips in under half of the runs.
 _PERTURBED_RUNS = 20
+#: Where there is no such step, every run moves a tensor about as far.
+_SMOOTH_RUNS = 5
 #: How many times further than in a perturbed run a sound result may be from the baseline.
 _MARGIN = 4
 #: A tensor that would need a larger tolerance is chaotic.
@@ -112,6 +114,8 @@ class Baseline:
         }
 
     def _perturbed(self, names: list[str], feeds: Feeds, runs: int) -> Iterator[Results]:
+        if not lineage.has_steps(self.subject.graph, names):
+            runs = min(runs, _SMOOTH_RUNS)
         # Noise can break what the model computes its shapes with. It then excuses nothing.
         with suppress(ModelError):
             yield from islice(

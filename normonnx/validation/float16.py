@@ -46,8 +46,9 @@ _TOO_LARGE = (
 def squares_in_float16(oracle: Oracle) -> bool:
     """Whether the graph itself says that the squares or sums are float16."""
     for node in oracle.nodes:
-        is_square = node.op == "Pow" or (node.op == "Mul" and node.inputs[0] is node.inputs[1])
-        if (is_square or node.op in rules.REDUCTIONS) and node.inputs[0].dtype == FLOAT16:
+        if (_is_square(node.proto) or node.op in rules.REDUCTIONS) and node.inputs[
+            0
+        ].dtype == FLOAT16:
             return True
     return any(map(_stashes_float16, oracle.nodes))
 
@@ -137,7 +138,7 @@ class _Program:
     output: str
     #: The tensors that are float16.
     narrow: Container[str]
-    #: What to call the result of a node, by its op.
+    #: What to call the results of nodes that the user's graph does not have.
     terms: dict[str, str]
 
     def run(
@@ -150,7 +151,7 @@ class _Program:
             name = node.output[0]
             (result,) = runner.run([node], self.opset, arrays, [name])
             if name in narrow and is_float(result.dtype):
-                step = self.terms.get(node.op_type, f"{node.op_type} {node.name or name!r}")
+                step = self.terms.get(name, f"{node.op_type} {node.name or name!r}")
                 peak = np.abs(result).max(initial=0, where=np.isfinite(result))
                 peaks[step] = max(peaks.get(step, 0), float(peak))
                 result = _rounded(result)
@@ -173,8 +174,9 @@ def _program(oracle: Oracle, values: Arrays, everywhere: bool) -> _Program:
         norm = replace(norm, parameters=parameters).biased(x.shape)
         source = Tensor(b.op("Identity", b.constant(x, FLOAT32)), FLOAT32, x.shape)
         output = emit_primitives(b, norm, source)[0]
-        terms = dict.fromkeys((node.op_type for node in b.nodes), "a result inside it")
-        terms |= {"Mul": "a square in its variance", "Identity": "its input"}
+        for node in b.nodes:
+            term = "a square in its variance" if _is_square(node) else "a result inside it"
+            terms[node.output[0]] = term
     else:
         for node in oracle.nodes:
             _append(b, node, splits_lengths=everywhere)
@@ -194,6 +196,10 @@ def _append(b: Builder, node: Node, splits_lengths: bool) -> None:
     total.CopyFrom(node.proto)
     total.op_type, total.output[0] = "ReduceSumSquare", b.name("sum")
     b.nodes += [total, onnx.helper.make_node("Sqrt", total.output, node.proto.output)]
+
+
+def _is_square(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Pow" or (node.op_type == "Mul" and len(set(node.input)) == 1)
 
 
 def _is_fused(nodes: Sequence[Node]) -> bool:

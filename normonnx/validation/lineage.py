@@ -6,8 +6,10 @@ from collections.abc import Callable, Container, Iterable, Iterator
 
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
+from normonnx.tensors import is_float
 
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
+_STEPS = ("Round", "Floor", "Ceil", "Sign", "Mod", "Hardmax", "Atan", "ThresholdedRelu", "Shrink")
 
 
 def operands(node: Node, data_only: bool = False) -> list[Value]:
@@ -51,6 +53,18 @@ def random_node(graph: Graph, name: str) -> Node | None:
     producers = {each.producer for each in ancestors([graph.main.values[name]])}
     upstream = (node for node in graph.main.ordered() if node in producers)
     return next((n for node in upstream for n in with_inner(node) if is_random(graph, n)), None)
+
+
+def has_steps(graph: Graph, names: Iterable[str]) -> bool:
+    """Whether the least change of a float can make one of these tensors jump."""
+    for value in ancestors(graph.main.values[name] for name in names):
+        for node in with_inner(value.producer) if value.producer and not value.is_constant else ():
+            data = [each for each in node.inputs if each and node.reads_data(each)]
+            reads_floats = any(is_float(each.dtype) and not each.is_constant for each in data)
+            gives_others = any(each and not is_float(each.dtype) for each in node.outputs)
+            if node.op in _STEPS or (reads_floats and gives_others):
+                return True
+    return False
 
 
 def is_random(graph: Graph, node: Node) -> bool:
