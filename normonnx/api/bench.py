@@ -113,5 +113,5 @@ def _norm_share(model: Model, feeds: Feeds, threads: int) -> float:
     for each in events:
         op = each["args"].get("op_name")
         if each["name"].endswith("_kernel_time") and each["ts"] >= warm and op not in _CONTROL_FLOW:
-            spent["Norm" in op or bool(_IS_NORM.search(each["name"]))] += each["dur"]
+            spent["Norm" in op or op == "LRN" or bool(_IS_NORM.search(each["name"]))] += each["dur"]
     return spent[True] / (sum(spent.values()) or 1)

@@ -19,7 +19,7 @@ from normonnx.files import Sources
 from normonnx.graph.load import ModelSource, files_of, load
 from normonnx.validation.against import common_inputs, compare_models
 from normonnx.validation.expected import compare_expected
-from normonnx.validation.float16 import LOW_HEADROOM, Float16Checks, squares_in_float16
+from normonnx.validation.float16 import Float16Checks, squares_in_float16
 from normonnx.validation.generate import InputShapes
 from normonnx.validation.inputs import FeedSet, FeedSource, read_expected, read_feeds
 from normonnx.validation.oracles import ReferenceOracle, lacks_epsilon
@@ -168,8 +168,7 @@ class _Run:
 def _warnings(norms: NormChecks, halved: Verdict) -> Iterator[tuple[str, str, str]]:
     for oracle in norms.oracles:
         if isinstance(oracle, ReferenceOracle) and lacks_epsilon(oracle.match):
-            yield "it has no ε, so constant input gives NaN", oracle.name, oracle.kind
+            yield "no ε, so constant input gives NaN", oracle.name, oracle.kind
     for check in halved.norms:
-        if check.status is Status.PASSED and (check.headroom or math.inf) < LOW_HEADROOM:
-            text = f"it has less than {LOW_HEADROOM}× headroom in float16, and may overflow"
-            yield text, check.name, f"{check.headroom:.3g}×"
+        if check.status is Status.PASSED and check.cause:
+            yield check.cause, check.name, f"{check.headroom:.3g}×"

@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 
 from normonnx.choices import Runtime
 from normonnx.errors import RuntimeUnavailableError
+from normonnx.execute.definitions import with_definitions
 from normonnx.execute.library import ort_package_conflict
 from normonnx.execute.ort import (
     CPU,
@@ -67,8 +68,9 @@ def ort_runner(open_model: Callable[[Model], ort.InferenceSession]) -> Runner:
 
 
 def open_unoptimized(model: Model, kernels: bool = True) -> Run:
-    """ONNX Runtime's CPU provider with its optimizations off."""
-    return ort_runner(lambda each: _open(each, plain_options(), [CPU], kernels))(model)
+    """ONNX Runtime on the CPU, with optimizations off. Norms that it lacks are spelled out."""
+    runner = ort_runner(lambda each: _open(each, plain_options(), [CPU], kernels))
+    return runner(with_definitions(model))
 
 
 def open_baseline(model: Model) -> Run:

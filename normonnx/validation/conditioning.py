@@ -65,14 +65,15 @@ class Conditioning:
         return ""
 
     @cached_property
-    def _x(self) -> np.ndarray:
+    def x(self) -> np.ndarray:
+        """The input with its residual, channels first."""
         x = evaluate(self._match.x, self._values) + self._parameter("residual", 0)
         return np.moveaxis(x, -1, 1) if self._norm.channels_last else x
 
     @cached_property
     def _own_moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean that the norm takes off, and the mean square of what is left, per element."""
-        norm, x, axes = self._norm, self._x, self._norm.axes
+        norm, x, axes = self._norm, self.x, self._norm.axes
         if norm.record.over is Over.GROUPS:
             x, axes = x.reshape(len(x), norm.groups, -1), (2,)
         elif norm.channels_last:
@@ -80,14 +81,14 @@ class Conditioning:
         mean = x.mean(axes, keepdims=True) if norm.record.is_centred else np.zeros(())
         variance = np.square(x - mean).mean(axes, keepdims=True)
         mean, variance = (
-            np.broadcast_to(a, x.shape).reshape(self._x.shape) for a in (mean, variance)
+            np.broadcast_to(a, x.shape).reshape(self.x.shape) for a in (mean, variance)
         )
         return mean, variance
 
     @cached_property
     def _offsets(self) -> np.ndarray:
         """How many deviations each element's mean is away from zero."""
-        norm, x = self._norm, self._x
+        norm, x = self._norm, self.x
         moments = [self._own_moments] if norm.takes_statistics else []
         if norm.has_stored_statistics:
             stored = self._parameter("mean", 0), self._parameter("var", 1)
@@ -103,9 +104,9 @@ class Conditioning:
         if regions.UNCENTRED in self._match.warnings:
             mean, variance = np.zeros(()), variance + mean**2
         if self._norm.record.sums or any(node.op in rules.SUMS for node in self._match.nodes):
-            count = np.prod([self._x.shape[axis] for axis in self._norm.axes]) / self._norm.groups
+            count = np.prod([self.x.shape[axis] for axis in self._norm.axes]) / self._norm.groups
             return float(variance.max() * count)
-        return float(np.square(self._x - mean).max())
+        return float(np.square(self.x - mean).max())
 
     def _fitted_epsilon(self, found: np.ndarray, expected: np.ndarray) -> float | None:
         """The ε that gives the worst element its value, if that explains the others too."""

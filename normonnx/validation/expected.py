@@ -94,7 +94,7 @@ def _suspects(graph: Graph, name: str, result: np.ndarray) -> Iterator[str]:
         if (is_training and not node.inputs[0].is_constant) or is_dropping:
             yield f"{named(node)} is in training mode, so call eval() before exporting"
             break
-    norms = [m for m in find(graph).matches if matters(m.nodes[-1]) and not m.source.is_constant]
+    norms = [m for m in find(graph).matches if matters(m.nodes[-1])]
     if bare := next((match for match in norms if lacks_epsilon(match)), None):
         yield (
             f"the {bare.norm.kind} norm {full_name(bare.nodes)!r} has no ε, and PyTorch's exporter "

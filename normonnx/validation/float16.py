@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
 import onnx
@@ -17,7 +16,7 @@ import onnx
 from normonnx.emit.builder import Builder
 from normonnx.emit.primitives import emit_primitives
 from normonnx.errors import ModelError
-from normonnx.execute.compare import TOLERANCES, Check, Status, compare, worse
+from normonnx.execute.compare import TOLERANCES, Check, Status, compare
 from normonnx.execute.fragment import FragmentRunner
 from normonnx.execute.runners import open_baseline
 from normonnx.execute.taps import Arrays, Taps
@@ -28,11 +27,11 @@ from normonnx.recognize import rules
 from normonnx.tensors import FLOAT16, FLOAT32, Tensor, evaluate, is_float
 from normonnx.validation.conditioning import Conditioning
 from normonnx.validation.inputs import FeedSet
-from normonnx.validation.oracles import Oracle, ReferenceOracle
+from normonnx.validation.oracles import LocalResponseOracle, Oracle, ReferenceOracle
 
 LARGEST = float(np.finfo(FLOAT16).max)
 #: With less headroom, an input twice as large makes a square overflow.
-LOW_HEADROOM = 4
+_LOW_HEADROOM = 4
 _OPSET_OF_DEFINITIONS = 17
 _SAFE = "`normonnx optimize --target float16-safe` rewrites it so that it needs no float32"
 _WIDEN = "`normonnx optimize` widens it to float32, and `--target float16-safe` needs no float32"
@@ -66,7 +65,7 @@ class Float16Checks:
         self._runner = FragmentRunner()
 
     def run(self, feeds: FeedSet) -> list[Check]:
-        """The worst check of each norm, with its least headroom."""
+        """For each norm, the failure or else the check with the least headroom."""
         run = open_baseline(self.model)
         runs: dict[Oracle, list[Check]] = {oracle: [] for oracle in self._oracles}
         for label in feeds.sources:
@@ -91,6 +90,12 @@ class Float16Checks:
             v.name for v in oracle.inputs if v.name in tapped and is_float(values[v.name].dtype)
         ]
         largest = max((float(np.abs(values[name]).max(initial=0)) for name in data), default=0)
+        if isinstance(oracle, ReferenceOracle):
+            largest = max(
+                largest, float(np.abs(Conditioning(oracle.match, values).x).max(initial=0))
+            )
+        elif oracle.has_fused_op:
+            return oracle.unchecked("the definition of its op is not known")
         if largest > LARGEST and (self._everywhere or largest == np.inf):
             where = f"its input reaches {largest:.3g}"
             failed = Check(oracle.name, oracle.kind, Status.FAILED, np.inf, where=where)
@@ -100,6 +105,8 @@ class Float16Checks:
 
         program = _program(oracle, values, self._everywhere)
         found, peaks = program.run(self._runner, program.narrow)
+        if isinstance(oracle, LocalResponseOracle):
+            peaks["a square inside it"] = largest**2
         slack: np.ndarray | float = 0.0
         if isinstance(oracle, ReferenceOracle):
             expected = oracle.reference(values)
@@ -111,16 +118,23 @@ class Float16Checks:
         check = compare(oracle.name, oracle.kind, found, expected, tolerance, slack)
         peak = max([largest * self._everywhere, *peaks.values()])
         check = replace(check, headroom=LARGEST / peak if peak else None)
-        return self._explained(check, oracle, peaks) if check.failed or peak > LARGEST else check
+        if check.failed or peak > LARGEST:
+            return self._explained(check, oracle, peaks)
+        # Where the input itself is that large, no rewrite of the norm gains anything.
+        if check.status is Status.PASSED and peak > max(LARGEST / _LOW_HEADROOM, 2 * largest):
+            low = f"less than {_LOW_HEADROOM}× headroom in float16"
+            return replace(check, cause=f"{low}. {self._advice(oracle)}")
+        return check
+
+    def _advice(self, oracle: Oracle) -> str:
+        if not isinstance(oracle, ReferenceOracle) or oracle.match.obstacle:
+            return _KEEP
+        if oracle.has_fused_op and not any(map(_stashes_float16, oracle.nodes)):
+            return f"A runtime that computes this op in float32 inside is safe. Otherwise, {_SAFE}"
+        return _SAFE if self._everywhere else _WIDEN
 
     def _explained(self, check: Check, oracle: Oracle, peaks: dict[str, float]) -> Check:
-        advice = _SAFE if self._everywhere else _WIDEN
-        if not isinstance(oracle, ReferenceOracle) or oracle.match.obstacle:
-            advice = _KEEP
-        elif _is_fused(oracle.nodes) and not any(map(_stashes_float16, oracle.nodes)):
-            advice = (
-                f"A runtime that computes this op in float32 inside is safe. Otherwise, {_SAFE}"
-            )
+        advice = self._advice(oracle)
         for step, peak in peaks.items():
             if peak > LARGEST:
                 where = f"{step} reaches {peak:.3g}, past float16's {LARGEST:.0f}"
@@ -164,7 +178,7 @@ def _program(oracle: Oracle, values: Arrays, everywhere: bool) -> _Program:
     numbers = itertools.count()
     b = Builder(oracle.graph.opset, lambda stem: f"{stem}/{next(numbers)}", "float16/")
     output, terms = oracle.outputs[0].name, {}
-    is_defined = isinstance(oracle, ReferenceOracle) and _is_fused(oracle.nodes)
+    is_defined = isinstance(oracle, ReferenceOracle) and oracle.has_fused_op
     if isinstance(oracle, ReferenceOracle) and is_defined:
         b.opset, norm = _OPSET_OF_DEFINITIONS, oracle.match.norm
         x = evaluate(oracle.match.x, values)
@@ -202,12 +216,6 @@ def _is_square(node: onnx.NodeProto) -> bool:
     return node.op_type == "Pow" or (node.op_type == "Mul" and len(set(node.input)) == 1)
 
 
-def _is_fused(nodes: Sequence[Node]) -> bool:
-    """Inference BatchNormalization takes no statistics, and runs as it is."""
-    is_stored = nodes[0].op == "BatchNormalization" and not rules.is_training(nodes[0])
-    return any("Norm" in node.op or "::" in node.op for node in nodes[is_stored:])
-
-
 def _stashes_float16(node: Node) -> bool:
     return node.attributes.get("stash_type") == onnx.TensorProto.FLOAT16
 
@@ -233,5 +241,5 @@ def _widened(array: np.ndarray) -> np.ndarray:
 def _worst(oracle: Oracle, checks: list[Check]) -> Check:
     if not checks:
         return oracle.unchecked("these inputs do not reach it")
-    headrooms = [check.headroom for check in checks if check.headroom is not None]
-    return replace(reduce(worse, checks), headroom=min(headrooms, default=None))
+    failures = [check for check in checks if check.failed]
+    return min(failures or checks, key=lambda check: (check.headroom is None, check.headroom or 0))

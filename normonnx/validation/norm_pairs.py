@@ -15,6 +15,7 @@ from normonnx.norm import Norm
 from normonnx.recognize.match import Match
 from normonnx.sizes import count
 from normonnx.tensors import FLOAT16, FLOAT32
+from normonnx.validation.oracles import is_of_constant
 from normonnx.validation.pairing import Pairing
 
 _NEUTRAL = {"scale": np.ones(1), "bias": np.zeros(1)}
@@ -53,7 +54,7 @@ def pair_norms(pairing: Pairing, old: Sequence[Match], new: Sequence[Match]) -> 
 
 
 def is_foldable(match: Match) -> bool:
-    return match.source.is_constant or not match.norm.takes_statistics
+    return is_of_constant(match) or not match.norm.takes_statistics
 
 
 def changed_statistics(pairing: Pairing, old: Match, new: Match, gain: float = 1.0) -> str | None:

@@ -15,8 +15,10 @@ from normonnx.execute.runners import open_baseline
 from normonnx.execute.taps import Arrays, can_tap
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Scope, Value, in_order
+from normonnx.ops import DOMAIN
 from normonnx.recognize import regions, rules
 from normonnx.recognize.find import find
+from normonnx.recognize.local_response import LOCAL_RESPONSE, LocalResponse
 from normonnx.recognize.match import Match, NearMiss, full_name
 from normonnx.recognize.trace import LONGEST_PATH, escaping
 from normonnx.tensors import evaluate
@@ -51,6 +53,12 @@ class Oracle:
         if self.scope is self.graph.main:
             return True
         return can_tap(self.graph, self.scope) and all(v.dtype is not None for v in self.tapped)
+
+    @property
+    def has_fused_op(self) -> bool:
+        """Inference BatchNormalization takes no statistics, and does not count."""
+        ops = [n.op for n in self.nodes if n.op != "BatchNormalization" or rules.is_training(n)]
+        return any("Norm" in op or op.startswith(f"{DOMAIN}::") for op in ops)
 
     def unchecked(self, cause: str) -> Check:
         return Check(self.name, self.kind, Status.NOT_COMPARABLE, cause=cause)
@@ -97,6 +105,15 @@ class ReferenceOracle(Oracle):
 
 
 @dataclass(eq=False)
+class LocalResponseOracle(Oracle):
+    response: LocalResponse
+
+    def check(self, values: Arrays, tolerance: float | None) -> Check:
+        expected = self.response.evaluate(self._with_constants(values))
+        return compare(self.name, self.kind, values[self.outputs[0].name], expected, tolerance)
+
+
+@dataclass(eq=False)
 class NodesOracle(Oracle):
     """Compares a near miss with its nodes, run one by one. Optimizers take some for norms."""
 
@@ -120,7 +137,7 @@ class NodesOracle(Oracle):
         except ModelError as error:
             return self.unchecked(f"its nodes do not run alone: {error}")
         check = next((each for each in checks if each.failed), checks[-1])
-        if not check.failed and any("Norm" in node.op for node in self.nodes):
+        if not check.failed and self.has_fused_op:
             # Its oracle was the very kernel that is to be checked.
             return self.unchecked(f"it has no reference: {self.reason}")
         cause = (
@@ -130,14 +147,21 @@ class NodesOracle(Oracle):
         return replace(check, cause=cause) if check.failed else check
 
 
+def is_of_constant(match: Match) -> bool:
+    return all(value.is_constant for value in match.inputs)
+
+
 def lacks_epsilon(match: Match) -> bool:
-    return regions.NO_EPSILON in match.warnings and not match.source.is_constant
+    return regions.NO_EPSILON in match.warnings and not is_of_constant(match)
 
 
 def find_oracles(graph: Graph) -> list[Oracle]:
     """In the order of the graph."""
-    matches, near_misses, _ = find(graph)
+    matches, near_misses, local_responses = find(graph)
     oracles: list[Oracle] = [_reference_oracle(graph, match) for match in matches]
+    for each in local_responses:
+        parts = [each.node], [each.x], [each.node.output]
+        oracles.append(LocalResponseOracle(graph, *parts, f"{LOCAL_RESPONSE} norm", each))
     taken = {node for oracle in oracles for node in oracle.nodes}
     for miss in near_misses:
         if miss.nodes[-1] not in taken:

@@ -114,7 +114,7 @@ UNREACHED = """y = If(no) <
 @pytest.mark.parametrize(
     ("body", "printed"),
     [
-        (standardize("x", "y", root="y_r = Sqrt(y_v)"), "warning: norm 'y': it has no ε"),
+        (standardize("x", "y", root="y_r = Sqrt(y_v)"), "warning: norm 'y': no ε"),
         (UNREACHED, "Checked 0 of 1 norm, 1 output."),
         (standardize() + " r = Abs(n)  k = Neg(r)  y = Log(k)", "Checked 1 norm, 0 of 1 output."),
     ],

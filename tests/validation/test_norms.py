@@ -173,3 +173,50 @@ def test_other_types(dtype):
     form = "subgraph" if dtype == "float64" else "custom"
     model = normonnx.export("group", SHAPE, form=form, groups=2, dtype=dtype)
     assert normonnx.validate(model).verdicts[0].norms[0].status == "passed"
+
+
+def test_local_response_norm_has_a_reference_and_a_headroom():
+    model = parse("g (float[2, 8, 3, 3] x) => (y) { y = LRN<size = 3, alpha = 0.5>(x) }")
+    report = normonnx.validate(model, inputs=noise(2, 8, 3, 3) * 500, precision="float16")
+    runtime, halved = (verdict.norms[0] for verdict in report.verdicts)
+    assert (runtime.kind, runtime.status) == ("local-response norm", "passed")
+    assert halved.headroom < 1
+
+    def change(graph):
+        graph.node[0].attribute[1].f = 0.4
+
+    with pytest.raises(normonnx.ValidationError):
+        checker_of(model, change).check({"x": noise(2, 8, 3, 3)})
+
+
+def of_onnx_runtime(body, **arrays):
+    text = f"g (float[2, 3, 3, 8] image, float[2, 5, 8] x, int32[2, 5] ids) => (y) {{ {body} }}"
+    return parse(
+        text, domains=', "com.microsoft" : 1', **{"s": positive(8), "b": noise(8)} | arrays
+    )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = SimplifiedLayerNormalization(x, s)",
+        "z = Neg(x)  r = Exp(z)  y = com.microsoft.SkipLayerNormalization(x, r, s, b, s)",
+        'r = Exp(x)  n, "", "", t = com.microsoft.SkipSimplifiedLayerNormalization(x, r, s)'
+        "y = Concat<axis = 0>(n, t)",
+        'y, lengths = com.microsoft.EmbedLayerNormalization(ids, "", table, table, "", s, b)',
+    ],
+)
+def test_onnx_runtimes_own_ops_are_checked(body):
+    model = of_onnx_runtime(body, table=noise(9, 8))
+    report = normonnx.validate(normonnx.optimize(model).model, against=model, strict=True)
+    assert report.passed
+    for verdict in normonnx.validate(model, precision="float16").verdicts:
+        assert [(check.status, check.error > 0) for check in verdict.norms] == [("passed", True)]
+
+
+def test_a_group_norm_that_no_cpu_runs_is_compared_by_its_definition():
+    body = "y = com.microsoft.GroupNorm<groups = 2, activation = 1>(image, s, b)"
+    standard = normonnx.optimize(of_onnx_runtime(body)).model
+    assert normonnx.validate(standard, against=of_onnx_runtime(body), strict=True).passed
+    assert normonnx.validate(standard, against=of_onnx_runtime(body, s=noise(8))).failures
+    assert normonnx.validate(of_onnx_runtime(body)).status == "cannot run"
