@@ -188,9 +188,9 @@ def _program(oracle: Oracle, values: Arrays, everywhere: bool) -> _Program:
         norm = replace(norm, parameters=parameters).biased(x.shape)
         source = Tensor(b.op("Identity", b.constant(x, FLOAT32)), FLOAT32, x.shape)
         output = emit_primitives(b, norm, source)[0]
-        for node in b.nodes:
-            term = "a square in its variance" if _is_square(node) else "a result inside it"
-            terms[node.output[0]] = term
+        for step in b.nodes:
+            term = "a square in its variance" if _is_square(step) else "a result inside it"
+            terms[step.output[0]] = term
     else:
         for node in oracle.nodes:
             _append(b, node, splits_lengths=everywhere)

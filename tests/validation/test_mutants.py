@@ -18,6 +18,7 @@ MIDDLES = {
     "random": ("r = RandomNormalLike<seed = 1.0>(h)  drawn = Mul(r, k)  u = Add(h, drawn)", 3.0),
     "inexact": ("far = Add(h, k)  u = GroupNormalization<num_groups = 2>(far, gs, gb)", 1e3),
 }
+OPSETS = sorted({7, 11, 13, 14, 18, min(22, newest_opset()), newest_opset()})
 SWAPS = {"Add": "Sub", "Sub": "Add", "Mul": "Div", "Div": "Mul", "Tanh": "Exp", "Relu": "Abs"}
 
 
@@ -111,9 +112,7 @@ def test_the_optimized_model_itself_passes(middle, target):
     )
 
 
-@pytest.mark.parametrize(
-    "opset", sorted({7, 11, 13, 14, 18, min(22, newest_opset()), newest_opset()})
-)
+@pytest.mark.parametrize("opset", OPSETS)
 def test_a_difference_is_explained_at_every_opset(opset):
     def waves(epsilon, k, last="Sin"):
         text = f"""g (float[N, 4, 8] x) => (float[N, 4, 8] y) {{
@@ -130,3 +129,27 @@ def test_a_difference_is_explained_at_every_opset(opset):
         (against, _) = normonnx.validate(changed, against=waves(1e-5, 1e7)).verdicts
         assert against.status == status
         assert "chaotic" in against.outputs[0].cause
+
+
+@pytest.mark.parametrize("opset", [OPSETS[0], OPSETS[-1]])
+def test_bodies_near_misses_and_float16_at_the_oldest_and_the_newest_opset(opset):
+    mean = "ReduceMean<axes = [1]>({})" if opset < 18 else "ReduceMean({}, axes)"
+
+    def norm(x, y, power):
+        return f"""{y}_q = Pow({x}, {power})  {y}_v = {mean.format(f"{y}_q")}
+                   {y}_e = Add({y}_v, eps)  {y}_r = Sqrt({y}_e)  {y} = Div({x}, {y}_r)"""
+
+    text = f"""g (float16[2, 8] x, bool yes) => (float16[2, 8] y) {{
+        h = If(yes) <then_branch = t () => (float16[2, 8] a) {{ {norm("x", "a", "two")} }},
+                     else_branch = e () => (float16[2, 8] c) {{ c = Neg(x) }}>
+        {norm("h", "n", "four")}
+        p = Mul(n, far)  q = Mul(p, far)  y = Div(q, far)
+    }}"""
+    numbers = {"two": 2, "four": 4, "eps": 1e-4, "far": 1000}
+    arrays = {name: np.float16(number) for name, number in numbers.items()}
+    model = parse(text, opset, 4 if opset < 13 else 10, axes=[1], **arrays)
+    for deviation, failing in ((1, "output"), (500, "rms norm")):
+        feeds = {"x": noise(2, 8) * deviation, "yes": True}
+        runtime, halved = normonnx.validate(model, inputs=feeds).verdicts
+        assert [check.status for check in runtime.norms] == ["passed", "passed"]
+        assert [check.kind for check in halved.failures] == [failing]
