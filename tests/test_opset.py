@@ -21,7 +21,7 @@ from support import (
 import normonnx
 from normonnx.api.demo import demo_model
 from normonnx.execute.ort import newest_opset
-from normonnx.graph.shapes import schema_of
+from normonnx.graph.schemas import schema_of
 from normonnx.passes.opset import changes
 
 

@@ -30,7 +30,7 @@ from normonnx.execute.providers import Provider, prepare_cuda
 from normonnx.graph.graph import delete_where
 from normonnx.graph.load import Model
 from normonnx.graph.save import on_disk
-from normonnx.graph.shapes import numpy_type
+from normonnx.graph.schemas import numpy_type
 from normonnx.tensors import BFLOAT16, is_float
 
 Feeds = Mapping[str, Any]

@@ -17,7 +17,8 @@ from normonnx.graph.constants import Constants
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Node, Scope, Value, in_order
 from normonnx.graph.order import defined_names, topological
-from normonnx.graph.shapes import ShapeInference, numpy_type
+from normonnx.graph.schemas import numpy_type
+from normonnx.graph.shapes import ShapeInference
 from normonnx.graph.weights import subgraphs
 
 #: How deep subgraphs and function calls may be nested, together.

@@ -13,7 +13,7 @@ from normonnx.errors import ModelError
 from normonnx.execute.compare import compare
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
-from normonnx.graph.shapes import schema_of
+from normonnx.graph.schemas import schema_of
 from normonnx.tensors import is_float
 
 

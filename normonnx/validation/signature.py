@@ -10,7 +10,7 @@ import onnx
 
 from normonnx.errors import InputError
 from normonnx.graph.load import Model
-from normonnx.graph.shapes import numpy_type
+from normonnx.graph.schemas import numpy_type
 
 _MOST_LISTED = 5
 

@@ -15,7 +15,7 @@ from normonnx.execute.ort import loads, newest_opset, open_session, plain_option
 from normonnx.graph.graph import Graph, delete_where, opsets_of
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Value
-from normonnx.graph.shapes import schema_of
+from normonnx.graph.schemas import schema_of
 from normonnx.graph.weights import is_detached
 from normonnx.passes.opset.move import Move, Unmovable
 from normonnx.passes.probe import Prober

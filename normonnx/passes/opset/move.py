@@ -13,7 +13,7 @@ from normonnx.emit.builder import Builder
 from normonnx.errors import ModelError
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node
-from normonnx.graph.shapes import schema_of
+from normonnx.graph.schemas import schema_of
 
 
 class Unmovable(ModelError):

@@ -1,0 +1,87 @@
+"""Giving values their shapes, with symbols for the sizes that are open."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+
+from normonnx.graph.annotations import element_type
+from normonnx.graph.nodes import Value
+from normonnx.graph.schemas import numpy_type
+from normonnx.sizes import (
+    Dim,
+    Size,
+    Symbol,
+    are_named_alike,
+    may_be_zero,
+    renamed,
+    symbol,
+)
+
+
+class Symbols:
+    """Makes a new symbol for each size that is not known."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count(1)
+
+    def unknown(self, name: str = "?", is_positive: bool = False) -> Size:
+        return symbol(Symbol(name, next(self._numbers), is_positive))
+
+    def assign(self, value: Value, dims: Sequence[Dim | None] | None) -> None:
+        if dims is not None:
+            value.shape = tuple(self.unknown() if dim is None else dim for dim in dims)
+
+    def read(self, value: Value, type_: onnx.TypeProto, sizes: dict[str, Size]) -> None:
+        if not type_.HasField("tensor_type"):
+            value.container = shapeless(type_, keep_rank=True)
+            return
+        value.dtype = numpy_type(type_.tensor_type.elem_type)
+        if type_.tensor_type.HasField("shape"):
+            dims = [
+                d.dim_value
+                if d.HasField("dim_value") and d.dim_value >= 0
+                else sizes.get(d.dim_param)
+                for d in type_.tensor_type.shape.dim
+            ]
+            self.assign(value, dims)
+
+    def broadcast(
+        self, left: Sequence[Any] | None, right: Sequence[Any] | None
+    ) -> list[Any] | None:
+        if left is None or right is None:
+            return None
+        pairs = itertools.zip_longest(reversed(left), reversed(right), fillvalue=1)
+        return [self._larger(a, b) for a, b in pairs][::-1]
+
+    def _larger(self, left: Dim | None, right: Dim | None) -> Dim | None:
+        if left == 1 or left == right:
+            return right
+        if right == 1 or isinstance(left, int):
+            return left
+        if isinstance(right, int):
+            return right
+        if left is None or right is None:
+            return None
+        is_positive = not may_be_zero(left) and not may_be_zero(right)
+        if are_named_alike(left, right):
+            return renamed(left, lambda each: Symbol(each.name, next(self._numbers), is_positive))
+        return self.unknown(is_positive=is_positive)
+
+
+def shapeless(container: onnx.TypeProto | None, keep_rank: bool = False) -> onnx.TypeProto | None:
+    """The type of a sequence, a map or an optional without its elements' sizes. Otherwise None."""
+    if container is None or container.WhichOneof("value") in (None, "tensor_type"):
+        return None
+    container = copy.deepcopy(container)
+    element = element_type(container)
+    if element.HasField("tensor_type"):
+        for dim in element.tensor_type.shape.dim:
+            dim.Clear()
+        if not keep_rank:
+            element.tensor_type.ClearField("shape")
+    return container
