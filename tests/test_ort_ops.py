@@ -321,6 +321,7 @@ def test_a_constant_input_and_a_scale_that_follows(target):
         ("GroupNorm<groups=2, activation=2>(x, s, s)", "specification"),
         ("EmbedLayerNormalization(x, x, s, s, s, s, s)", "specification"),
         ("QOrderedLayerNormalization(x, s, s, s, s)", "before quantizing"),
+        ('MatMulNBitsMlp(x, "", s, s)', "inside com.microsoft::MatMulNBitsMlp"),
         ("GatedRMSNorm(x, s, x)", "does not know"),
     ],
 )

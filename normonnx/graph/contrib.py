@@ -188,6 +188,14 @@ def _of_rank(rank: int) -> Rule:
     return lambda node, _: [Typed(_dtype(node, 0), [None] * rank)]
 
 
+def _out_of_blocks(node: Node, _: StandardRule) -> list[Typed]:
+    """Where the blocked layout of a fully optimized model ends."""
+    channels = _setting(node, "channels")
+    is_last = node.attributes.get("channels_last")
+    dims = [None, None, None, channels] if is_last else [None, channels, None, None]
+    return [Typed(FLOAT32, dims)]
+
+
 def _trailing_axes_norm(node: Node, _: StandardRule) -> list[Typed]:
     shape, axis = _shape(node), node.attributes.get("axis", -1)
     kept = None if shape is None else shape[:axis] + (1,) * len(shape[axis:])
@@ -266,6 +274,7 @@ _RULES: dict[str, Rule] = {
 #: By `Node.op`. A rule gives the first outputs of its op, or all of them.
 RULES: dict[str, Rule] = {
     **{f"{DOMAIN}::{name}": rule for name, rule in _RULES.items()},
+    f"{DOMAIN}.nchwc::ReorderOutput": _out_of_blocks,
     # ONNX Runtime has these in the default domain, and lets the scale set the output's type.
     **dict.fromkeys(("LayerNormalization", "SimplifiedLayerNormalization"), _trailing_axes_norm),
 }

@@ -29,6 +29,13 @@ _BERT_EPSILON = 9.999999960041972e-13
 #: From this opset on, a table can be cut to a length that is found at run time.
 _OPEN_SLICES = 9
 _NO_SLICE = Reason(Cause.NO_FORM, f"its position embedding needs opset {_OPEN_SLICES}")
+#: Larger ops that normalize on the way, if they are given the scales at these inputs.
+_INNER_SCALES = {
+    f"{DOMAIN}::GroupQueryAttention": (14, 15),
+    f"{DOMAIN}::PagedAttention": (12, 13),
+    f"{DOMAIN}::MatMulNBitsQkv": (2,),
+    f"{DOMAIN}::MatMulNBitsMlp": (2,),
+}
 _NAMES_A_NORM = re.compile(r"Norm(?!al(?!iz))")
 
 
@@ -59,7 +66,7 @@ def holds_ort_op(graph: Graph, match: Match) -> bool:
 
 
 def ort_norms(graph: Graph, taken: Container[Node]) -> Iterator[Match | NearMiss]:
-    """Those that are not part of a larger norm, and other domains' ops that are named as norms."""
+    """Those that are not part of a larger norm, and other domains' ops that are or hold one."""
     for node in graph.nodes():
         if node in taken or not node.outputs:
             continue
@@ -70,6 +77,8 @@ def ort_norms(graph: Graph, taken: Container[Node]) -> Iterator[Match | NearMiss
                 yield NearMiss([node], str(why))
         elif "::" in node.op and _NAMES_A_NORM.search(node.proto.op_type):
             yield NearMiss([node], _why_not_read(node))
+        elif any(map(node.input, _INNER_SCALES.get(node.op, ()))):
+            yield NearMiss([node], f"it is an RMS norm inside {node.op}, which is not taken apart")
 
 
 def roles(node: Node) -> dict[str, Value]:
