@@ -137,10 +137,13 @@ class Taps:
         lifted = self._graph.fresh("log")
         if owner.op_type == "If":
             for branch in scope.owner.bodies:
-                proto = self._proto(branch)
-                if branch is not scope:
-                    proto.node.append(_empty_log(self._graph.fresh("log")))
-                proto.output.append(_log_info(log if branch is scope else proto.node[-1].output[0]))
+                b = self._builder()
+                empty = numpy_helper.from_array(_EMPTY)
+                given = log if branch is scope else b.op("Constant", value=empty)
+                if b.opset < 11:
+                    given = _hiding_shape(b, given, owner.input[0])
+                self._proto(branch).node.extend(b.nodes)
+                self._proto(branch).output.append(_log_info(given))
             owner.output.append(lifted)
         elif owner.op_type == "Loop":
             carried = len(body.input) - 2
@@ -168,8 +171,10 @@ class Taps:
         return Builder(self._graph.opset, self._graph.fresh, "log/")
 
 
-def _empty_log(name: str) -> onnx.NodeProto:
-    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(_EMPTY))
+def _hiding_shape(b: Builder, log: str, condition: str) -> str:
+    """Before opset 11, the branches of an If must not be seen to give different shapes."""
+    one = b.cast(b.op("Or", condition, b.op("Not", condition)), None, np.int64)
+    return b.op("Reshape", log, b.op("Mul", b.op("Shape", log), one))
 
 
 def _log_info(name: str) -> onnx.ValueInfoProto:

@@ -143,7 +143,7 @@ def test_bodies_near_misses_and_float16_at_the_oldest_and_the_newest_opset(opset
         h = If(yes) <then_branch = t () => (float16[2, 8] a) {{ {norm("x", "a", "two")} }},
                      else_branch = e () => (float16[2, 8] c) {{ c = Neg(x) }}>
         {norm("h", "n", "four")}
-        p = Mul(n, far)  q = Mul(p, far)  y = Div(q, far)
+        bounded = Tanh(n)  p = Mul(bounded, far)  q = Mul(p, far)  y = Div(q, far)
     }}"""
     numbers = {"two": 2, "four": 4, "eps": 1e-4, "far": 1000}
     arrays = {name: np.float16(number) for name, number in numbers.items()}
