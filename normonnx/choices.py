@@ -22,6 +22,8 @@ class Kind(Choice):
     BATCH_INSTANCE = "batch-instance"
     SWITCHABLE = "switchable"
     RMS = "rms"
+    L2 = "l2"
+    GLOBAL_RESPONSE = "global-response"
 
 
 class Place(Choice):
@@ -51,6 +53,11 @@ class Target(Choice):
     STANDARD = "standard"
     KERNELS = "kernels"
     PRIMITIVES = "primitives"
+    FLOAT16_SAFE = "float16-safe"
+
+    @property
+    def is_arithmetic(self) -> bool:
+        return self in (Target.PRIMITIVES, Target.FLOAT16_SAFE)
 
 
 class Pass(Choice):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from normonnx import reference
-from normonnx.choices import Kind
+from normonnx.choices import Kind, Place
 
 
 class Over(Enum):
@@ -34,15 +34,24 @@ class KindRecord:
     standard_op: str | None = None
     first_opset: int = 0
     is_centred: bool = True
-    has_epsilon: bool = True
+    #: The default of `export`, and the places that ε may have, the default first.
+    epsilon: float = 1e-5
+    epsilon_places: tuple[Place, ...] = tuple(Place)
     #: Whether the squares are summed, and not averaged.
     sums: bool = False
     lowest_rank: int = 2
 
     @property
+    def has_epsilon(self) -> bool:
+        return bool(self.epsilon)
+
+    @property
     def has_channels(self) -> bool:
         return self.over not in (Over.RUN, Over.REST)
 
+
+#: LpNormalization gives 0 for a length of 0. Below this length, float32 squares underflow anyway.
+LP_FLOOR = 2.0**-63
 
 _AFFINE = ("scale", "bias")
 _STORED = (*_AFFINE, "mean", "var")
@@ -52,14 +61,14 @@ KINDS = {
         Over.BATCH,
         _STORED,
         reference.batch_norm,
-        ("BatchNorm", "BatchStatsNorm"),
+        ("BatchNorm", "BatchStatsNorm", "GuardedBatchStatsNorm"),
         "BatchNormalization",
     ),
     Kind.LAYER: KindRecord(
         Over.RUN,
         _AFFINE,
         reference.layer_norm,
-        ("LayerNorm", "AddLayerNorm"),
+        ("LayerNorm", "AddLayerNorm", "GuardedLayerNorm"),
         "LayerNormalization",
         first_opset=17,
         lowest_rank=1,
@@ -68,7 +77,7 @@ KINDS = {
         Over.POSITIONS,
         _AFFINE,
         reference.instance_norm,
-        ("InstanceNorm", "AdaIN"),
+        ("InstanceNorm", "AdaIN", "GuardedAdaIN"),
         "InstanceNormalization",
         lowest_rank=3,
     ),
@@ -77,7 +86,7 @@ KINDS = {
         Over.GROUPS,
         _AFFINE,
         reference.group_norm,
-        ("GroupNorm", "ChannelsLastGroupNorm"),
+        ("GroupNorm", "ChannelsLastGroupNorm", "GuardedGroupNorm", "GuardedChannelsLastGroupNorm"),
         "GroupNormalization",
         first_opset=21,
     ),
@@ -87,7 +96,7 @@ KINDS = {
         reference.weight_norm,
         ("WeightNorm",),
         is_centred=False,
-        has_epsilon=False,
+        epsilon=0.0,
         sums=True,
     ),
     Kind.MEAN_ONLY: KindRecord(
@@ -95,7 +104,7 @@ KINDS = {
         ("bias", "mean"),
         reference.mean_only_batch_norm,
         ("MeanOnlyBatchNorm",),
-        has_epsilon=False,
+        epsilon=0.0,
     ),
     Kind.BATCH_INSTANCE: KindRecord(
         Over.POSITIONS,
@@ -103,6 +112,7 @@ KINDS = {
         reference.batch_instance_norm,
         ("BatchInstanceNorm",),
         "InstanceNormalization",
+        epsilon_places=(Place.INSIDE,),
         lowest_rank=3,
     ),
     Kind.SWITCHABLE: KindRecord(
@@ -110,16 +120,40 @@ KINDS = {
         (*_STORED, "mean_logits", "var_logits"),
         reference.mixed_statistics_norm,
         ("SwitchableNorm",),
+        epsilon_places=(Place.INSIDE,),
     ),
     Kind.RMS: KindRecord(
         Over.RUN,
         ("scale",),
         reference.rms_norm,
-        ("RMSNorm", "AddRMSNorm"),
+        ("RMSNorm", "AddRMSNorm", "GuardedRMSNorm"),
         "RMSNormalization",
         first_opset=23,
         is_centred=False,
         lowest_rank=1,
+    ),
+    Kind.L2: KindRecord(
+        Over.RUN,
+        ("scale",),
+        reference.l2_norm,
+        ("L2Norm",),
+        "LpNormalization",
+        is_centred=False,
+        epsilon=1e-12,
+        epsilon_places=(Place.FLOOR, Place.INSIDE, Place.OUTSIDE),
+        sums=True,
+        lowest_rank=1,
+    ),
+    Kind.GLOBAL_RESPONSE: KindRecord(
+        Over.POSITIONS,
+        _AFFINE,
+        reference.global_response_norm,
+        ("GlobalResponseNorm", "ChannelsLastGlobalResponseNorm"),
+        is_centred=False,
+        epsilon=1e-6,
+        epsilon_places=(Place.OUTSIDE,),
+        sums=True,
+        lowest_rank=3,
     ),
 }
 

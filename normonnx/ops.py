@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from normonnx.choices import Activation, Kind
+from normonnx.choices import Activation, Kind, Place
 from normonnx.kinds import KINDS
 
 DOMAIN = "normonnx"
 VERSION = 1
+#: The attribute for each place of ε, in the divisor max(sqrt(s + epsilon), floor) + offset.
+EPSILONS = {Place.INSIDE: "epsilon", Place.FLOOR: "floor", Place.OUTSIDE: "offset"}
+GUARDS = ("floor", "offset")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class CustomOp:
     channels_last: bool = False
     #: Whether the scale and the bias of an op with channels may be (N, C).
     is_per_sample: bool = False
+    takes_activation: bool = True
     activation: Activation | None = None
     #: The op's name without its activation.
     stem: str = ""
@@ -32,11 +36,15 @@ class CustomOp:
     def has_residual(self) -> bool:
         return "residual" in self.parameters
 
+    @property
+    def is_guarded(self) -> bool:
+        return "floor" in self.attributes
+
     def with_activation(self, activation: Activation) -> CustomOp | None:
         """None if the op has no such epilogue."""
         is_snake = activation is Activation.SNAKE
         has_planes = KINDS[self.kind].has_channels and not self.channels_last
-        if self.has_residual or self.name == "WeightNorm" or (is_snake and not has_planes):
+        if not self.takes_activation or (is_snake and not has_planes):
             return None
         return replace(
             self,
@@ -67,14 +75,22 @@ _PLAIN = (
     CustomOp("SwitchableNorm", (*_STORED, "mean_weights", "var_weights"), _CORRECTION),
     CustomOp("LayerNorm", _AFFINE, _AXES),
     CustomOp("RMSNorm", ("scale",), _AXES),
-    CustomOp("AddLayerNorm", ("residual", *_AFFINE), _AXES),
-    CustomOp("AddRMSNorm", ("residual", "scale"), _AXES),
-    CustomOp("WeightNorm", ("scale",), ("axes",)),
+    CustomOp("AddLayerNorm", ("residual", *_AFFINE), _AXES, takes_activation=False),
+    CustomOp("AddRMSNorm", ("residual", "scale"), _AXES, takes_activation=False),
+    CustomOp("WeightNorm", ("scale",), ("axes",), takes_activation=False),
+    CustomOp("L2Norm", ("scale",), (*_AXES, *GUARDS)),
+    CustomOp("GlobalResponseNorm", _AFFINE, takes_activation=False),
+    CustomOp("ChannelsLastGlobalResponseNorm", _AFFINE, channels_last=True, takes_activation=False),
+)
+_GUARDED = (
+    replace(op, name=name, attributes=(*op.attributes, *GUARDS), takes_activation=False)
+    for op in _PLAIN
+    if (name := f"Guarded{op.name}") in _KIND_OF
 )
 
 OPS = {
     op.name: op
-    for plain in _PLAIN
+    for plain in (*_PLAIN, *_GUARDED)
     for op in (plain, *map(plain.with_activation, Activation))
     if op is not None
 }

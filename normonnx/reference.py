@@ -1,7 +1,8 @@
 """What each norm means, in float64 NumPy.
 
 `x` is (N, C, spatial...) wherever a norm has channels. Per-channel parameters have shape (C), or
-(N, C) per sample. A scale or bias of None is left out.
+(N, C) per sample. A scale or bias of None is left out. `epsilon_place` is "inside" the root,
+"outside" it, or "floor" for a lower limit on the root.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from normonnx.choices import Place
 from normonnx.errors import InputError
 
 Array = NDArray[np.float64]
@@ -28,6 +30,7 @@ def batch_norm(
     mean: ArrayLike | None = None,
     var: ArrayLike | None = None,
     epsilon: float = 1e-5,
+    epsilon_place: str = "inside",
 ) -> Array:
     """Normalize with the stored `mean` and `var` or, without them, with the batch's own."""
     x = _with_channels(x)
@@ -37,7 +40,7 @@ def batch_norm(
         raise InputError("batch norm takes both mean and var, or neither")
     else:
         moments = _per_channel(mean, x, "mean"), _per_channel(var, x, "var")
-    return _channel_affine(_unit(x, *moments, epsilon), scale, bias)
+    return _channel_affine(_unit(x, *moments, epsilon, epsilon_place), scale, bias)
 
 
 def layer_norm(
@@ -47,10 +50,12 @@ def layer_norm(
     axis: Axes = -1,
     epsilon: float = 1e-5,
     correction: int = 0,
+    epsilon_place: str = "inside",
 ) -> Array:
     """Normalize from `axis` to the last, or over exactly the axes of a sequence."""
     x = _float64(x)
-    return _affine(_unit(x, *_moments(x, _axes(axis, x), correction), epsilon), scale, bias)
+    moments = _moments(x, _axes(axis, x), correction)
+    return _affine(_unit(x, *moments, epsilon, epsilon_place), scale, bias)
 
 
 def instance_norm(
@@ -59,9 +64,11 @@ def instance_norm(
     bias: ArrayLike | None = None,
     epsilon: float = 1e-5,
     correction: int = 0,
+    epsilon_place: str = "inside",
 ) -> Array:
     x = _with_channels(x)
-    return _channel_affine(_unit(x, *_moments(x, _spatial(x), correction), epsilon), scale, bias)
+    moments = _moments(x, _spatial(x), correction)
+    return _channel_affine(_unit(x, *moments, epsilon, epsilon_place), scale, bias)
 
 
 def group_norm(
@@ -70,23 +77,56 @@ def group_norm(
     bias: ArrayLike | None = None,
     groups: int = 1,
     epsilon: float = 1e-5,
+    epsilon_place: str = "inside",
 ) -> Array:
     x = _with_channels(x)
     if groups < 1 or x.shape[1] % groups:
         raise InputError(f"{groups} groups do not divide {x.shape[1]} channels")
     grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
-    return _channel_affine(layer_norm(grouped, epsilon=epsilon).reshape(x.shape), scale, bias)
+    unit = layer_norm(grouped, epsilon=epsilon, epsilon_place=epsilon_place)
+    return _channel_affine(unit.reshape(x.shape), scale, bias)
 
 
-def weight_norm(v: ArrayLike, scale: ArrayLike | None = None, axis: Axes | None = 0) -> Array:
+def weight_norm(
+    v: ArrayLike,
+    scale: ArrayLike | None = None,
+    axis: Axes | None = 0,
+    epsilon: float = 0.0,
+    epsilon_place: str = "floor",
+) -> Array:
     """Give each slice along the kept `axis` (one, several or None) the length `scale`."""
     v = _float64(v)
     kept = () if axis is None else _axes([axis] if isinstance(axis, int) else axis, v)
-    length = np.sqrt(np.square(v).sum(tuple(set(range(v.ndim)) - set(kept)), keepdims=True))
-    if scale is not None and np.size(scale) == length.size:
-        scale = np.reshape(scale, length.shape)
+    one_per_slice = [size if axis in kept else 1 for axis, size in enumerate(v.shape)]
+    if scale is not None and np.size(scale) == math.prod(one_per_slice):
+        scale = np.reshape(scale, one_per_slice)
+    return l2_norm(v, scale, sorted(set(range(v.ndim)) - set(kept)), epsilon, epsilon_place)
+
+
+def l2_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    axis: Axes = -1,
+    epsilon: float = 1e-12,
+    epsilon_place: str = "floor",
+) -> Array:
+    """Divide by the length along `axis` alone, or along the axes of a sequence."""
+    x = _float64(x)
+    squares = np.square(x).sum(_axes([axis] if isinstance(axis, int) else axis, x), keepdims=True)
+    return _affine(_unit(x, np.zeros(()), squares, epsilon, epsilon_place), scale, None)
+
+
+def global_response_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    epsilon: float = 1e-6,
+) -> Array:
+    """Weigh each channel by its length over the channels' mean length, and add the input."""
+    x = _with_channels(x)
     with np.errstate(all="ignore"):
-        return _affine(v / length, scale, None)
+        length = np.sqrt(np.square(x).sum(_spatial(x), keepdims=True))
+        return _channel_affine(x * length / (_mean(length, (1,)) + epsilon), scale, bias) + x
 
 
 def mean_only_batch_norm(x: ArrayLike, bias: ArrayLike | None, mean: ArrayLike) -> Array:
@@ -174,12 +214,16 @@ def mixed_statistics_norm(
 
 
 def rms_norm(
-    x: ArrayLike, scale: ArrayLike | None = None, axis: Axes = -1, epsilon: float = 1e-5
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    axis: Axes = -1,
+    epsilon: float = 1e-5,
+    epsilon_place: str = "inside",
 ) -> Array:
     """`axis` is as in `layer_norm`."""
     x = _float64(x)
     mean_square = _mean(np.square(x), _axes(axis, x))
-    return _affine(_unit(x, np.zeros(()), mean_square, epsilon), scale, None)
+    return _affine(_unit(x, np.zeros(()), mean_square, epsilon, epsilon_place), scale, None)
 
 
 def activate(y: ArrayLike, name: str, alpha: float = 0.01) -> Array:
@@ -243,9 +287,15 @@ def _moments(x: Array, axes: tuple[int, ...], correction: int = 0) -> tuple[Arra
         return mean, _mean(np.square(x - mean), axes, correction)
 
 
-def _unit(x: Array, mean: Array, var: Array, epsilon: float) -> Array:
+def _unit(x: Array, mean: Array, var: Array, epsilon: float, place: str = "inside") -> Array:
     with np.errstate(all="ignore"):
-        return (x - mean) / np.sqrt(var + epsilon)
+        match Place(place):
+            case Place.INSIDE:
+                return (x - mean) / np.sqrt(var + epsilon)
+            case Place.OUTSIDE:
+                return (x - mean) / (np.sqrt(var) + epsilon)
+            case Place.FLOOR:
+                return (x - mean) / np.maximum(np.sqrt(var), epsilon)
 
 
 def _per_channel(values: ArrayLike, x: Array, name: str) -> Array:

@@ -51,7 +51,7 @@ class Speller:
     def mean(self, x, axes, shape, is_static):
         written = [self.choose(axis, axis - len(shape)) for axis in axes]
         size = float(np.prod([shape[axis] for axis in axes]))
-        ways = ["mean", "dropped axes"] + ["sum", "sum times"] * is_static
+        ways = ["mean", "dropped axes"] + ["sum", "sum times", "sum of shares"] * is_static
         match self.choose(*ways, *["pool"] * (axes == (2, 3))):
             case "mean":
                 return self.reduce("ReduceMean", x, written)
@@ -59,6 +59,9 @@ class Speller:
                 return self.op("GlobalAveragePool", x)
             case "sum":
                 return self.op("Div", self.reduce("ReduceSum", x, written), self.constant(size))
+            case "sum of shares":
+                shares = self.either_order("Mul", x, self.constant(1 / size))
+                return self.reduce("ReduceSum", shares, written)
             case "sum times":
                 total = self.reduce("ReduceSum", x, written)
                 return self.either_order("Mul", total, self.constant(1 / size))
@@ -99,7 +102,15 @@ class Speller:
             variance = self.op("Sub", mean(self.square(x)), self.square(centre))
         else:
             deviations = centred if way == "centred" else self.op("Sub", x, mean(x))
-            variance = mean(self.square(deviations))
+            if self.choose(False, False, True):
+                # The variance of a multiple, scaled back.
+                halves = self.either_order("Mul", deviations, self.constant(0.5))
+                variance = self.either_order("Mul", mean(self.square(halves)), self.constant(4.0))
+            elif is_static and self.choose(False, False, True):
+                squares = self.either_order("Add", self.square(deviations), self.constant(1e-3))
+                variance = mean(squares)
+            else:
+                variance = mean(self.square(deviations))
         is_unbiased = self.choose(False, False, True)
         if is_unbiased and is_static:
             size = np.prod([shape[axis] for axis in axes])

@@ -23,7 +23,7 @@ KINDS = [str(kind) for kind in kinds.KINDS]
 #: How many cases each property-based test of the recognizer draws.
 EXAMPLES = int(os.environ.get("NORMONNX_EXAMPLES", 150))
 FORMS = ["op", "subgraph", "custom"]
-TARGETS = ["standard", "kernels", "primitives"]
+TARGETS = ["standard", "kernels", "primitives", "float16-safe"]
 
 
 def seeded(times=1):
@@ -118,7 +118,7 @@ def optimized(model, target="standard", feeds=None, tolerance=1e-5, **options):
 
 
 def random_parameters(kind, shape):
-    size = shape[{"layer": -1, "rms": -1, "weight": 0}.get(kind, 1)]
+    size = shape[{"layer": -1, "rms": -1, "l2": -1, "weight": 0}.get(kind, 1)]
     arrays = {
         "scale": statistics(size)["s"],
         "bias": noise(size, seed=1),

@@ -33,7 +33,7 @@ def check(model, x, expected, tolerance=1e-5):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_rank_matches_the_reference(kind, form):
-    for shape in SHAPES[1:] if "instance" in kind else SHAPES:
+    for shape in SHAPES[1:] if "instance" in kind or "global" in kind else SHAPES:
         model, expected = exported(kind, shape, form)
         check(model, noise(*shape), expected(noise(*shape)))
 

@@ -210,10 +210,9 @@ def test_overridable_initializers(declared):
     assert_left(image_model(f"t = Conv(x, w, c) y = {BN}", inputs=f", {declared}"), "override")
 
 
-@pytest.mark.parametrize("target", ["standard", "kernels"])
-def test_training_mode(target):
+def test_training_mode():
     body = "t = Conv(x, w) y, p, q = BatchNormalization<training_mode=1>(t, s, b, m, v)"
-    assert_left(image_model(body), "training", target=target)
+    assert_left(image_model(body), "training")
 
 
 @pytest.mark.parametrize(

@@ -95,15 +95,17 @@ def test_group_normalization_only_on_request():
     [
         standardize(power="four"),
         standardize(keepdims=0),
-        standardize(root="n_w = Sqrt(n_v) n_r = Add(n_w, eps)"),
-        "n = MeanVarianceNormalization<axes=[1]>(x)",
+        standardize(root="n_u = Add(n_v, eps) n_w = Sqrt(n_u) n_r = Add(n_w, eps)"),
+        "n = LpNormalization<p=1>(x)",
+        "a = Abs(x) t = ReduceMax<axes=[1]>(a) n = Div(x, t)",
+        "e = Exp(x) t = ReduceMean<axes=[1]>(e) n = Div(e, t)",
     ],
 )
 def test_near_misses_stay(body, target):
     model = model_of(f"{body} {AFFINE}", "4,4", four=4.0)
     result = normonnx.optimize(model, target)
     assert result.model == model
-    assert [entry.kind for entry in result.report.entries] == ["near-miss"]
+    assert [(each.kind, each.cause) for each in result.report.entries] == [("near-miss",) * 2]
 
 
 @pytest.mark.parametrize("target", ["standard", "kernels"])
@@ -240,7 +242,7 @@ def test_ir_version_3_and_old_opsets(opset, target):
     result = optimized(model, target)
     assert result.report.count("folded") == 1
     assert result.model.ir_version == (8 if target == "kernels" else 3)
-    assert ("ReduceMean" in op_counts(result.model)) == (target == "primitives")
+    assert ("ReduceMean" in op_counts(result.model)) == (target in ("primitives", "float16-safe"))
 
 
 def test_statistics_that_are_repeated_for_each_channel_of_a_group():

@@ -6,7 +6,8 @@ from functools import cache
 
 import numpy as np
 import onnx
-from support import op_counts, run
+import pytest
+from support import TARGETS, op_counts, run
 
 import normonnx
 from normonnx.execute.ort import newest_opset
@@ -14,18 +15,50 @@ from normonnx.execute.ort import newest_opset
 NAMES = re.compile(r"test_(batchnorm|instancenorm|(group|layer|rms)_normalization)")
 
 
+SMALLER = re.compile(r"test_(l[12p]normalization|mvn)")
+SMALLER_OPS = {"LpNormalization", "MeanVarianceNormalization"}
+
+
+def node_tests(names):
+    return [case for case in all_node_tests() if names.match(case.name)]
+
+
 @cache
-def node_tests():
+def all_node_tests():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        return [case for case in collect_testcases(None) if NAMES.match(case.name)]
+        return collect_testcases(None)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_node_tests_of_the_smaller_norms_pass_through_every_target(target):
+    names = set()
+    for case in node_tests(SMALLER):
+        (inputs, expected), model = case.data_sets[0], case.model
+        feeds = {info.name: array for info, array in zip(model.graph.input, inputs, strict=True)}
+        model.opset_import[0].version = min(model.opset_import[0].version, newest_opset())
+        model.ir_version = min(model.ir_version, 10)
+        try:
+            run(model, feeds)
+        except Exception:
+            continue
+        result = normonnx.optimize(model, target)
+        assert not [entry for entry in result.report.entries if entry.cause == "probe"], case.name
+        # ONNX Runtime's own MeanVarianceNormalization has no ε, and fails on constant input.
+        for library in (False, True) if result.model != model else ():
+            (found,) = run(result.model, feeds, library=library)
+            np.testing.assert_allclose(found, expected[0], 1e-3, 1e-5, err_msg=case.name)
+        if target != "standard" and "l1" not in case.name and "expanded" not in case.name:
+            assert not op_counts(result.model).keys() & SMALLER_OPS, case.name
+        names.add(case.name)
+    assert "test_mvn" in names
 
 
 def test_every_node_test_passes_through_the_kernels():
     passed = set()
-    for case in node_tests():
+    for case in node_tests(NAMES):
         (inputs, expected), model = case.data_sets[0], case.model
         feeds = {info.name: array for info, array in zip(model.graph.input, inputs, strict=True)}
         try:

@@ -18,7 +18,7 @@ def test_every_spelling_reaches_a_kernel(spelling):
 
 
 @seeded()
-@given(spellings(), st.sampled_from(["standard", "primitives"]))
+@given(spellings(), st.sampled_from(["standard", "primitives", "float16-safe"]))
 def test_every_spelling_keeps_its_result_in_standard_ops(spelling, target):
     result = optimized(spelling.model, target, spelling.feeds, tolerance=5e-5)
     assert result.report.entries[0].kind != "near-miss"

@@ -13,7 +13,7 @@ from normonnx.emit.builder import Builder
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.request import Request
 from normonnx.emit.standard import emit_standard
-from normonnx.kinds import KINDS
+from normonnx.kinds import KINDS, Over
 from normonnx.tensors import FLOAT32, Tensor
 
 _CHANNELS, _SIDE, _OPSET = 32, 48, 17
@@ -27,7 +27,7 @@ def demo_model() -> onnx.ModelProto:
     b = Builder(_OPSET, lambda stem: f"{stem}_{next(numbers)}")
 
     def norm(kind: Kind, x: str, shape: tuple[int, ...], activation: str | None = None) -> str:
-        size = shape[{Kind.LAYER: -1, Kind.RMS: -1, Kind.WEIGHT: 0}.get(kind, 1)]
+        size = shape[{Over.RUN: -1, Over.REST: 0}.get(KINDS[kind].over, 1)]
         params = {
             name: random.uniform(0.3, 0.9, 3 if name.endswith("_logits") else size)
             for name in KINDS[kind].parameters
@@ -50,8 +50,10 @@ def demo_model() -> onnx.ModelProto:
     y = norm(Kind.GROUP, y, _IMAGE, "silu")
     for kind in (Kind.INSTANCE, Kind.BATCH_INSTANCE, Kind.SWITCHABLE):
         y = norm(kind, pointwise(y), _IMAGE, "relu")
+    y = norm(Kind.GLOBAL_RESPONSE, pointwise(y), _IMAGE)
     y = norm(Kind.LAYER, b.op("Reshape", pointwise(y), b.ints(_TOKENS)), _TOKENS, "gelu")
-    b.rename(norm(Kind.RMS, y, _TOKENS), "y")
+    y = b.op("Tanh", norm(Kind.RMS, y, _TOKENS))
+    b.rename(norm(Kind.L2, y, _TOKENS), "y")
 
     x, y_info = (
         helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, dims)

@@ -25,6 +25,7 @@ from normonnx.passes.report import Entry, Report
 from normonnx.passes.rewriter import LOWEST_OPSET
 from normonnx.recognize.custom import ops_that_may_reduce_nothing
 from normonnx.recognize.find import find
+from normonnx.recognize.regions import NO_EPSILON, TRAINING
 
 if TYPE_CHECKING:
     from normonnx.validation.inputs import FeedSource
@@ -63,6 +64,27 @@ def optimize(
     model is compared too, and a difference raises ValidationError. `skip` names passes to leave
     out, and `group_op` allows GroupNormalization. The model passed in is never changed.
     """
+    result = _optimize(model, target, opset, inputs, skip, group_op, check)
+    result.report.entries[:] = map(_without_cured_warnings, result.report.entries)
+    return result
+
+
+def _without_cured_warnings(entry: Entry) -> Entry:
+    if entry.action in (Action.KEPT, Action.LEFT):
+        return entry
+    lasting = () if entry.action is Action.FOLDED else (NO_EPSILON, TRAINING)
+    return replace(entry, warnings=tuple(each for each in entry.warnings if each in lasting))
+
+
+def _optimize(
+    model: ModelSource,
+    target: str,
+    opset: int | None = None,
+    inputs: FeedSource | None = None,
+    skip: Iterable[str] = (),
+    group_op: bool = False,
+    check: bool = True,
+) -> Result:
     skipped = frozenset(map(Pass, [skip] if isinstance(skip, str) else skip))
     settings = Settings(Target(target), opset, skipped, group_op, check)
     original = load(model)
@@ -80,7 +102,7 @@ def optimize(
 
 def inspect(model: ModelSource, target: str = "standard", **options: Any) -> Report:
     """Each norm of the model, and what `optimize` would do with it. Nothing is written."""
-    return optimize(model, target, **options).report
+    return _optimize(model, target, **options).report
 
 
 def run_passes(model: Model, settings: Settings) -> Result:

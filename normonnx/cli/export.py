@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 import normonnx
-from normonnx.choices import Activation, Form, Kind
+from normonnx.choices import Activation, Form, Kind, Place
 from normonnx.cli.common import OutputPath, say
 
 
@@ -19,12 +19,17 @@ def command(
     params: Annotated[Path | None, Option(help="An .npz file of scale, bias and so on.")] = None,
     groups: Annotated[int | None, Option(help="For group norm.")] = None,
     axis: Annotated[
-        int | None, Option(help="Layer, rms: the first axis (-1). Weight: the kept axis (0).")
+        int | None, Option(help="Layer, rms: the first axis. l2: the axis. Weight: the kept one.")
     ] = None,
     single_axis: Annotated[
         bool, Option("--single-axis", help="Layer, rms: over --axis alone.")
     ] = False,
-    epsilon: Annotated[float, Option(help="Added to the variance.")] = 1e-5,
+    epsilon: Annotated[
+        float | None, Option(help="By default 1e-5. l2: 1e-12. global-response: 1e-6.")
+    ] = None,
+    epsilon_place: Annotated[
+        Place | None, Option(help="Inside the root, outside it, or a floor under it, as for l2.")
+    ] = None,
     activation: Annotated[Activation | None, Option(help="Applied to the result.")] = None,
     alpha: Annotated[float, Option(help="The slope of leaky-relu.")] = 0.01,
     batch_statistics: Annotated[
@@ -50,6 +55,7 @@ def command(
         axis=axis,
         single_axis=single_axis,
         epsilon=epsilon,
+        epsilon_place=epsilon_place,
         activation=activation,
         alpha=alpha,
         batch_statistics=batch_statistics,

@@ -24,6 +24,8 @@ MOST_REPEATS = 2**16
 class Builder:
     #: Whether settings are known here, and not left to the calling node.
     knows_settings = True
+    #: Whether the calling node has a number for each place of ε.
+    has_every_epsilon = False
 
     def __init__(self, opset: int, fresh: Callable[[str], str], prefix: str = "") -> None:
         self.opset = opset
@@ -110,12 +112,26 @@ class Builder:
         ones = self.op("Tile", self.constant([1], FLOAT32), columns)
         return self.op("Compress", table, self.cast(ones, FLOAT32, bool), axis=0)
 
-    def reduce(self, op: str, x: str, axes: Any) -> str:
+    def reduce(self, op: str, x: str, axes: Any, **attributes: Any) -> str:
         if self.opset < (13 if op == "ReduceSum" else 18):
-            return self.op(op, x, axes=axes)
+            return self.op(op, x, axes=axes, **attributes)
         if isinstance(axes, Reference):
-            return self.op(op, x, self.op("Constant", value_ints=axes))
-        return self.op(op, x, self.ints(axes, "axes"))
+            return self.op(op, x, self.op("Constant", value_ints=axes), **attributes)
+        return self.op(op, x, self.ints(axes, "axes"), **attributes)
+
+    def unsqueeze(self, x: str, axis: int) -> str:
+        if self.opset < 13:
+            return self.op("Unsqueeze", x, axes=[axis])
+        return self.op("Unsqueeze", x, self.ints([axis], "axes"))
+
+    def pad(self, x: str, pads: list[int]) -> str:
+        if self.opset < 11:
+            return self.op("Pad", x, pads=pads)
+        return self.op("Pad", x, self.ints(pads, "pads"))
+
+    def reshape_exactly(self, x: str, sizes: str) -> str:
+        """A size of 0 means 0, where the opset allows. Otherwise it copies the size that x has."""
+        return self.op("Reshape", x, sizes, **({"allowzero": 1} if self.opset >= 14 else {}))
 
     def slice(self, vector: str, start: int, end: int) -> str:
         if self.opset < 10:
@@ -169,7 +185,8 @@ class FunctionBuilder(Builder):
 
     knows_settings = False
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, has_every_epsilon: bool) -> None:
+        self.has_every_epsilon = has_every_epsilon
         numbers = itertools.count()
         super().__init__(opset, lambda stem: f"{stem}_{next(numbers)}")
         self.attributes: dict[str, None] = {}

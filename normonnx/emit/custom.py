@@ -26,6 +26,8 @@ def why_no_kernel(norm: Norm, x: Tensor) -> str | None:
     )
     if norm.correction and (norm.channels_last or not takes_correction):
         return "no kernel takes an unbiased variance over a dynamic count"
+    if norm.epsilon and not norm.record.has_epsilon:
+        return "its kernel takes no epsilon"
     if norm.channels_last and norm.record.over is Over.BATCH:
         return "no kernel takes it with the channels last"
     if norm.channels_last and norm.kind is Kind.INSTANCE and not _static_channels(norm, x):
@@ -45,7 +47,8 @@ def emit_custom(b: Builder, norm: Norm, x: Tensor) -> list[str]:
     op = (plain.with_activation(norm.activation) if norm.activation else None) or plain
     frame = Frame(b, norm, x)
     settings: dict[str, Any] = {
-        "epsilon": float(norm.epsilon),
+        **dict.fromkeys(ops.EPSILONS.values(), 0.0),
+        ops.EPSILONS[norm.epsilon_place] if op.is_guarded else "epsilon": float(norm.epsilon),
         "axes": norm.axes,
         "num_groups": norm.groups,
         "correction": norm.correction,
@@ -85,6 +88,7 @@ def _suits(op: ops.CustomOp, norm: Norm) -> bool:
     is_per_sample = any(len(each.shape or ()) == 2 for each in norm.parameters.values())
     return (
         op.channels_last == norm.channels_last
+        and (op.is_guarded or norm.epsilon_place is norm.record.epsilon_places[0])
         and op.has_residual == ("residual" in norm.parameters)
         and ("mean" in op.parameters) == norm.has_stored_statistics
         and ("correction" in op.attributes or not norm.correction)

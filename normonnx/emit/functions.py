@@ -70,8 +70,8 @@ def raise_ir_version(model: onnx.ModelProto, version: int) -> None:
 
 
 @cache
-def function_for(op: ops.CustomOp, opset: int, is_guarded: bool = False) -> onnx.FunctionProto:
-    b = FunctionBuilder(opset)
+def function_for(op: ops.CustomOp, opset: int, skips_empty: bool = False) -> onnx.FunctionProto:
+    b = FunctionBuilder(opset, op.is_guarded)
     channels, has_channels = symbol("C"), KINDS[op.kind].has_channels
     parameters = {name: Tensor(name, FLOAT32, (channels,)) for name in op.parameters}
     for name, tensor in parameters.items():
@@ -83,15 +83,16 @@ def function_for(op: ops.CustomOp, opset: int, is_guarded: bool = False) -> onnx
         op.kind,
         statistics_axes(op.kind, 3, op.channels_last) if has_channels else (-1,),
         parameters,
+        KINDS[op.kind].epsilon,
         channels_last=op.channels_last,
         correction=int("correction" in op.attributes),
         activation=op.activation,
     )
     if not has_channels:
-        results = framed(b, norm, Tensor("X"), FLOAT32, partial(_over_axes, is_guarded))
+        results = framed(b, norm, Tensor("X"), FLOAT32, partial(_over_axes, skips_empty))
     else:
         y = b.op("Reshape", _over_three_axes(b, norm), b.op("Shape", "X"))
-        results = [b.unless_empty("X", y, 0) if is_guarded else y]
+        results = [b.unless_empty("X", y, 0) if skips_empty else y]
     outputs = ["Y", "sum"][: len(results)]
     for result, name in zip(results, outputs, strict=True):
         b.rename(result, name)
@@ -101,12 +102,12 @@ def function_for(op: ops.CustomOp, opset: int, is_guarded: bool = False) -> onnx
     return helper.make_function(ops.DOMAIN, op.name, inputs, outputs, b.nodes, opsets, attributes)
 
 
-def _over_axes(is_guarded: bool, frame: Frame) -> str:
+def _over_axes(skips_empty: bool, frame: Frame) -> str:
     b, x, first = frame.b, frame.x.name, len(frame.b.nodes)
     # This Reshape copies nothing. It keeps the Cast out of ONNX Runtime's own fusion of the body.
     same = b.op("Reshape", x, b.op("Mul", b.op("Shape", x), b.ints([0])))
     y = arithmetic(replace(frame, x=replace(frame.x, name=same)))
-    return b.unless_empty(x, y, first) if is_guarded else y
+    return b.unless_empty(x, y, first) if skips_empty else y
 
 
 def _over_three_axes(b: FunctionBuilder, norm: Norm) -> str:

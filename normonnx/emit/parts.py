@@ -50,8 +50,15 @@ class Frame:
     def constant(self, value: Any) -> str:
         return self.b.constant(value, self.x.dtype)
 
-    def epsilon(self) -> str:
-        return self.b.number("epsilon", float(self.norm.epsilon), self.x.dtype)
+    def epsilon(self, attribute: str = "epsilon") -> str:
+        return self.b.number(attribute, float(self.norm.epsilon), self.x.dtype)
+
+    def at_least(self, x: str, limit: str) -> str:
+        """Max broadcasts only from opset 8 on."""
+        b = self.b
+        if b.opset < 8:
+            limit = b.op("Add", b.op("Mul", x, self.constant(0)), limit)
+        return b.op("Max", x, limit)
 
     def broadcast(self, name: str) -> str:
         """A parameter, shaped to broadcast against the input."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from normonnx.choices import Kind
+from normonnx.choices import Kind, Place
 from normonnx.emit.builder import Builder
 from normonnx.emit.parts import Frame, framed, wide
 from normonnx.kinds import Over
@@ -24,7 +24,7 @@ def arithmetic(frame: Frame) -> str:
     if not norm.takes_statistics:
         return _scaled(frame) if _has_neutral_statistics(norm) else frame.affine(_stored(frame))
     if norm.kind in _SPECIAL:
-        return frame.affine(_SPECIAL[norm.kind](frame))
+        return _SPECIAL[norm.kind](frame)
     if norm.record.over is Over.GROUPS:
         return frame.affine(frame.grouped(lambda view: _unit(frame, view, [2])))
     axes = norm.axes if norm.record.has_channels else b.setting("axes", norm.axes)
@@ -65,7 +65,7 @@ def _batch_instance(frame: Frame) -> str:
     b, gate = frame.b, frame.broadcast("gate")
     instance = _unit(frame, frame.x.name, frame.norm.axes)
     instance = b.op("Mul", instance, b.op("Sub", frame.constant(1), gate))
-    return b.op("Add", b.op("Mul", _stored(frame), gate), instance)
+    return frame.affine(b.op("Add", b.op("Mul", _stored(frame), gate), instance))
 
 
 def _switchable(frame: Frame) -> str:
@@ -79,7 +79,7 @@ def _switchable(frame: Frame) -> str:
         layer_var = b.op("Add", layer_var, b.reduce("ReduceMean", instance_var, [1]))
     mean = _mix(frame, "mean", instance_var and instance_mean, layer_mean)
     variance = _mix(frame, "var", instance_var, layer_var)
-    return _divide_by_deviation(frame, b.op("Sub", x, mean), variance)
+    return frame.affine(_divide_by_deviation(frame, b.op("Sub", x, mean), variance))
 
 
 def _mix(frame: Frame, name: str, instance: str | None, layer: str) -> str:
@@ -123,17 +123,43 @@ def _square(frame: Frame, x: str) -> str:
     # ONNX Runtime fuses layer and RMS norm again only if they use Pow, which is slow otherwise.
     # Its fusion swallows a Cast in front as well, and the model then fails to load.
     was_cast = any(n.op_type == "Cast" and frame.x.name in n.output for n in frame.b.nodes)
-    if frame.norm.record.over is Over.RUN and not was_cast:
+    norm = frame.norm
+    is_fusable = norm.record.over is Over.RUN and norm.epsilon_place is Place.INSIDE
+    if is_fusable and not norm.record.sums and not frame.b.has_every_epsilon and not was_cast:
         return frame.b.op("Pow", x, frame.constant(2))
     return frame.b.op("Mul", x, x)
 
 
 def _divide_by_deviation(frame: Frame, x: str, variance: str) -> str:
-    b = frame.b
-    if frame.norm.record.has_epsilon:
+    return frame.b.op("Div", x, _deviation(frame, variance))
+
+
+def _deviation(frame: Frame, variance: str) -> str:
+    b, norm = frame.b, frame.norm
+    places = [norm.epsilon_place] if norm.epsilon or norm.record.has_epsilon else []
+    if b.has_every_epsilon:
+        places = list(Place)
+    if Place.INSIDE in places:
         variance = b.op("Add", variance, frame.epsilon())
-    return b.op("Div", x, b.op("Sqrt", variance))
+    deviation = b.op("Sqrt", variance)
+    if Place.FLOOR in places:
+        deviation = frame.at_least(deviation, frame.epsilon("floor"))
+    if Place.OUTSIDE in places:
+        deviation = b.op("Add", deviation, frame.epsilon("offset"))
+    return deviation
+
+
+def _global_response(frame: Frame) -> str:
+    b, x = frame.b, frame.x.name
+    length = b.op("Sqrt", b.reduce("ReduceSum", b.op("Mul", x, x), frame.norm.axes))
+    mean = b.reduce("ReduceMean", length, [frame.channel_axis])
+    share = b.op("Div", length, b.op("Add", mean, frame.epsilon()))
+    return b.op("Add", frame.affine(b.op("Mul", x, share)), x)
 
 
 #: The kinds that are more than one set of moments.
-_SPECIAL = {Kind.BATCH_INSTANCE: _batch_instance, Kind.SWITCHABLE: _switchable}
+_SPECIAL = {
+    Kind.BATCH_INSTANCE: _batch_instance,
+    Kind.SWITCHABLE: _switchable,
+    Kind.GLOBAL_RESPONSE: _global_response,
+}

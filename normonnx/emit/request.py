@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from normonnx import reference
-from normonnx.choices import Activation, Kind
+from normonnx.choices import Activation, Kind, Place
 from normonnx.errors import InputError
 from normonnx.files import PathLike, load_arrays
 from normonnx.graph.constants import MOST_COMPUTED_ELEMENTS
@@ -19,7 +19,12 @@ from normonnx.kinds import KINDS, Over, statistics_axes
 from normonnx.norm import Norm
 from normonnx.sizes import Shape, is_static
 
-_NUMBERS = {"groups": Integral | None, "axis": Integral | None, "epsilon": Real, "alpha": Real}
+_NUMBERS = {
+    "groups": Integral | None,
+    "axis": Integral | None,
+    "epsilon": Real | None,
+    "alpha": Real,
+}
 _DEFAULTS = {"scale": 1.0, "bias": 0.0, "mean": 0.0, "var": 1.0, "gate": 0.5, "frequency": 1.0}
 
 
@@ -33,7 +38,9 @@ class Request:
     axis: int | None = None
     #: Layer and RMS norm over `axis` alone, and not from it to the last.
     single_axis: bool = False
-    epsilon: float = 1e-5
+    #: By default 1e-5 inside the root. L2 has a floor of 1e-12, and global response 1e-6.
+    epsilon: float | None = None
+    epsilon_place: str | None = None
     activation: str | None = None
     #: The slope of leaky-relu.
     alpha: float = 0.01
@@ -75,7 +82,14 @@ class Request:
         groups = self.groups or 1
         if record.over is Over.GROUPS and isinstance(sizes[0], int) and sizes[0] % groups:
             raise InputError(f"{groups} groups do not divide {sizes[0]} channels")
-        norm = Norm(kind, axes, parameters, self.epsilon, groups)
+        is_given = self.epsilon is not None and record.has_epsilon
+        epsilon = float(self.epsilon or 0) if is_given else record.epsilon
+        place = Place(self.epsilon_place or record.epsilon_places[0])
+        if place not in record.epsilon_places:
+            raise InputError(f"{kind} norm cannot have its epsilon in the place {place}")
+        if place is not Place.INSIDE and "var" in parameters:
+            raise InputError("with stored statistics, epsilon is inside the square root")
+        norm = Norm(kind, axes, parameters, epsilon, groups, epsilon_place=place)
         norm = replace(norm, activation=activation, alpha=self.alpha)
         return self._with_weights(norm, given, shape) if "var_logits" in names else norm
 
@@ -86,6 +100,7 @@ class Request:
             "axis": (self.axis is not None, not record.has_channels),
             "single_axis": (self.single_axis, record.over is Over.RUN),
             "batch_statistics": (self.batch_statistics, record.standard_op == "BatchNormalization"),
+            "epsilon_place": (self.epsilon_place, record.has_epsilon),
             "correction": (self.correction, "var_logits" in record.parameters),
         }
         for option, (is_given, is_taken) in applies.items():
@@ -96,7 +111,7 @@ class Request:
                 raise InputError(f"{option} cannot be {value!r}")
         if record.over is Over.GROUPS and not 0 < (self.groups or 0) < 2**31:
             raise InputError("group norm needs a positive number of groups, below 2**31")
-        if not 0 <= self.epsilon <= float(np.finfo(np.float32).max):
+        if not 0 <= (self.epsilon or 0) <= float(np.finfo(np.float32).max):
             raise InputError(f"epsilon must be finite and not negative, not {self.epsilon}")
         if self.correction not in (0, 1):
             raise InputError(f"correction is 0 or 1, not {self.correction}")
@@ -112,7 +127,7 @@ class Request:
             return tuple(axis for axis in range(rank) if axis != kept), (kept,)
         if KINDS[kind].over is Over.RUN:
             first = (-1 if self.axis is None else self.axis) % rank
-            axes = (first,) if self.single_axis else tuple(range(first, rank))
+            axes = (first,) if self.single_axis or KINDS[kind].sums else tuple(range(first, rank))
             return axes, axes
         return statistics_axes(kind, rank), (1,)
 

@@ -7,11 +7,13 @@ from functools import partial
 
 import numpy as np
 
+from normonnx.choices import Place
 from normonnx.emit.builder import Builder
 from normonnx.emit.parts import Frame, filled, framed, wide
 from normonnx.emit.primitives import arithmetic
-from normonnx.kinds import Over
+from normonnx.kinds import LP_FLOOR, Over
 from normonnx.norm import Norm
+from normonnx.sizes import Dim
 from normonnx.tensors import FLOAT16, FLOAT64, Operand, Tensor, calculate, tensors_in
 
 
@@ -27,6 +29,10 @@ def why_no_op(norm: Norm, x: Tensor, opset: int) -> str | None:
     norm, record = norm.biased(x.shape), norm.record
     if record.standard_op is None:
         return "ONNX has no op for it"
+    if record.sums:
+        return _why_not_lp(norm, x)
+    if norm.epsilon and norm.epsilon_place is not Place.INSIDE:
+        return "ONNX's op for it has its epsilon under the square root"
     if norm.correction:
         return "no op takes an unbiased variance over a dynamic count"
     if x.dtype == FLOAT64 and norm.takes_statistics:
@@ -41,12 +47,27 @@ def why_no_op(norm: Norm, x: Tensor, opset: int) -> str | None:
     return None
 
 
+def _why_not_lp(norm: Norm, x: Tensor) -> str | None:
+    if norm.epsilon > (LP_FLOOR if norm.epsilon_place is Place.FLOOR else 0):
+        return "LpNormalization has no epsilon, and would differ on short vectors"
+    if sum(size != 1 for size in _reduced_sizes(norm, x).values()) > 1:
+        return "LpNormalization takes only one axis"
+    return None
+
+
+def _reduced_sizes(norm: Norm, x: Tensor) -> dict[int, Dim | None]:
+    return {axis: x.shape[axis] if x.shape else None for axis in norm.axes}
+
+
 def _highest_level(frame: Frame, group_op: bool) -> str:
     b, norm, x, record = frame.b, frame.norm, frame.x.name, frame.norm.record
-    if record.over is Over.REST:
+    if record.over is Over.REST and not norm.epsilon:
         return frame.affine(b.op("Div", x, b.reduce("ReduceL2", x, norm.axes)))
-    if why_no_op(norm, frame.x, b.opset):
+    if why_no_op(norm, frame.x, b.opset) or b.has_every_epsilon:
         return arithmetic(frame)
+    if record.sums:
+        long = [axis for axis, size in _reduced_sizes(norm, frame.x).items() if size != 1]
+        return frame.affine(b.op("LpNormalization", x, axis=(long or norm.axes)[0], p=2))
     epsilon = b.setting("epsilon", float(norm.epsilon))
     if record.over is Over.RUN:
         return _over_trailing_axes(frame, epsilon)
@@ -112,7 +133,7 @@ def _rank(frame: Frame, name: str) -> float:
 
 def _stays_in_float16(norm: Norm, x: Tensor, opset: int) -> bool:
     """Whether the op takes float32 statistics by itself, and float16 holds its parameters."""
-    is_safe = norm.record.over is Over.RUN or not norm.takes_statistics
+    is_safe = (norm.record.over is Over.RUN and not norm.record.sums) or not norm.takes_statistics
     if x.dtype is None or x.dtype != FLOAT16 or not is_safe or why_no_op(norm, x, opset):
         return False
     return all(map(_is_float16, norm.parameters.values()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from normonnx.choices import Pass, Target
+from normonnx.choices import Pass
 from normonnx.graph.nodes import Value
 from normonnx.passes.plan import HARD_SWISH, Action
 from normonnx.passes.probe_sizes import Probe
@@ -20,7 +20,7 @@ def rewrite_activations(rewriter: Rewriter) -> None:
     spelled = _spelled_activations(rewriter)
     rewriter.protected.update(node for each in spelled for node in each.nodes)
     settings = rewriter.settings
-    if Pass.HARD_SWISH not in settings.skipped and settings.target is not Target.PRIMITIVES:
+    if Pass.HARD_SWISH not in settings.skipped and not settings.target.is_arithmetic:
         for each in spelled:
             if each.name == HARD_SWISH and each.nodes[-1].is_alive:
                 _name_hard_swish(rewriter, each)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from normonnx import ops
 from normonnx.choices import Pass, Target
 from normonnx.emit.builder import Builder
 from normonnx.emit.custom import emit_custom, why_no_kernel
+from normonnx.emit.float16 import emit_float16_safe, why_not_safe
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.standard import emit_standard, why_no_op
 from normonnx.graph.functions import walk
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node
-from normonnx.kinds import Over
 from normonnx.norm import Norm
 from normonnx.passes import local_response, ort_ops
 from normonnx.passes.plan import NEAR_MISS, Action, Decision, Plan, Settings
@@ -24,12 +26,14 @@ from normonnx.recognize import rules
 from normonnx.recognize.find import Findings
 from normonnx.recognize.match import Match
 from normonnx.recognize.ort_ops import holds_ort_op
-from normonnx.recognize.regions import NO_EPSILON
-from normonnx.tensors import Tensor
+from normonnx.recognize.regions import HALF_STATISTICS, NO_EPSILON, TRAINING
+from normonnx.tensors import FLOAT16, HALF_TYPES, Tensor
 
 Emitter = Callable[[Builder, Norm, Tensor], list[str]]
 
 NO_LAYER = Reason(Cause.NO_LAYER, "no linear layer is beside it")
+_NOT_PRIMITIVE = {*rules.NORM_OPS, "ReduceL2", "ReduceSumSquare"}
+_TELLING_OPS = (*rules.REDUCTIONS, *rules.EXTREMES, "AveragePool", "Sqrt")
 _FAIL_IF_EMPTY = rules.NORM_OPS.keys() - {"BatchNormalization"}
 
 
@@ -38,7 +42,10 @@ def plan(graph: Graph, findings: Findings, settings: Settings) -> Plan:
     decisions = [_decide(graph, match, settings) for match in findings.matches]
     decisions += [local_response.decide(graph, each, settings) for each in findings.local_responses]
     for miss in findings.near_misses:
-        decisions.append(Decision(NEAR_MISS, miss.nodes, Action.LEFT, miss.reason, Cause.NEAR_MISS))
+        kind, cause = NEAR_MISS, Cause.NEAR_MISS
+        if miss.quantized_kind:
+            kind, cause = str(miss.quantized_kind), Cause.QUANTIZED
+        decisions.append(Decision(kind, miss.nodes, Action.LEFT, miss.reason, cause))
     return tuple(sorted(decisions, key=lambda decision: decision.nodes[-1].path))
 
 
@@ -53,7 +60,7 @@ def _decide(graph: Graph, match: Match, settings: Settings) -> Decision:
         if why := ort_ops.why_kept(graph, match, settings):
             return Decision.about(match, Action.KEPT, why)
         if is_weight and match.norm.takes_statistics:
-            return Decision.about(match, Action.FOLDED, "into a weight")
+            return replace(Decision.about(match, Action.FOLDED, "into a weight"), kind="weight")
         if match.norm.record.has_channels and match.x.shape is None:
             raise Refusal(Cause.UNKNOWN_SHAPE, "the rank of its input is not known")
         return _FORMS[settings.target](graph, match, settings)
@@ -64,12 +71,10 @@ def _decide(graph: Graph, match: Match, settings: Settings) -> Decision:
 def _as_kernel(graph: Graph, match: Match, settings: Settings) -> Decision:
     if _is_custom(match):
         return Decision.about(match, Action.KEPT, "already a kernel")
-    if not match.norm.takes_statistics:
-        # ONNX Runtime runs BatchNormalization in the layout of the convolutions around it.
-        if match.norm.record.standard_op or Pass.FOLD in settings.skipped:
-            raise Refusal(*NO_LAYER)
-    elif _is_in_training_mode(match):
-        raise Refusal(Cause.TRAINING, "it is in training mode")
+    # ONNX Runtime runs BatchNormalization in the layout of the convolutions around it.
+    stays_if_stored = match.norm.record.standard_op or Pass.FOLD in settings.skipped
+    if stays_if_stored and not match.norm.takes_statistics:
+        raise Refusal(*NO_LAYER)
     if objection := why_no_kernel(match.norm, _input_type(match)):
         raise Refusal(Cause.NO_FORM, objection)
     b = replacement(graph, match, emit_custom)
@@ -78,11 +83,21 @@ def _as_kernel(graph: Graph, match: Match, settings: Settings) -> Decision:
 
 
 def _as_primitives(graph: Graph, match: Match, settings: Settings) -> Decision:
-    has_op = _is_custom(match) or any(node.op in rules.NORM_OPS for node in match.nodes)
-    if not has_op and not holds_ort_op(graph, match) and set(match.warnings) <= {NO_EPSILON}:
+    is_plain = not _has_fused_op(graph, match) and not _is_scaled_for_float16(match)
+    if is_plain and set(match.warnings) <= {NO_EPSILON}:
         return Decision.about(match, Action.KEPT, "already arithmetic")
     b = replacement(graph, match, emit_primitives)
     return Decision.about(match, Action.LOWERED, "to arithmetic", b)
+
+
+def _as_float16_safe(graph: Graph, match: Match, settings: Settings) -> Decision:
+    if objection := why_not_safe(_input_type(match), graph.opset):
+        raise Refusal(Cause.NO_FORM, objection)
+    b = replacement(graph, match, emit_float16_safe)
+    old, new = Counter(node.op for node in match.nodes), Counter(node.op_type for node in b.nodes)
+    if not _has_fused_op(graph, match) and all(old[op] == new[op] for op in _TELLING_OPS):
+        return Decision.about(match, Action.KEPT, "already safe in float16")
+    return Decision.about(match, Action.LOWERED, "to arithmetic that is safe in float16", b)
 
 
 def _as_standard(graph: Graph, match: Match, settings: Settings) -> Decision:
@@ -95,15 +110,21 @@ def _as_standard(graph: Graph, match: Match, settings: Settings) -> Decision:
         return Decision.about(match, Action.LOWERED, "to standard ops", b)
     if not norm.takes_statistics:
         raise Refusal(*NO_LAYER)
-    if _is_in_training_mode(match):
+    if TRAINING in match.warnings:
         raise Refusal(Cause.TRAINING, "it is in training mode")
     if objection := why_no_op(norm, _input_type(match), graph.opset):
+        is_half = any(HALF_STATISTICS.format(half) in match.warnings for half in HALF_TYPES)
+        if is_half or _is_scaled_for_float16(match):
+            return _as_primitives(graph, match, settings)
+        if "MeanVarianceNormalization" in old_ops:
+            return Decision.about(match, Action.KEPT, "already a standard op")
         raise Refusal(Cause.NO_FORM, objection)
     b = replacement(graph, match, emit)
     new_ops = {node.op_type for node in walk(b.nodes)} & rules.NORM_OPS.keys()
     is_better = (
         not old_ops.isdisjoint(rules.REDUCTIONS)
         or "GroupNormalization" in new_ops - old_ops
+        or HALF_STATISTICS.format(FLOAT16) in match.warnings
         or len(b.nodes) < len(graph.unneeded(match.ends, b.names_read()))
     )
     if not is_better:
@@ -115,6 +136,7 @@ _FORMS = {
     Target.STANDARD: _as_standard,
     Target.KERNELS: _as_kernel,
     Target.PRIMITIVES: _as_primitives,
+    Target.FLOAT16_SAFE: _as_float16_safe,
 }
 
 
@@ -160,7 +182,10 @@ def _is_custom(match: Match) -> bool:
     return match.nodes[0].proto.domain == ops.DOMAIN
 
 
-def _is_in_training_mode(match: Match) -> bool:
-    """Whether the op is batch norm of the input as it comes, and not another norm of a view."""
-    has_op = any(node.op == "BatchNormalization" for node in match.nodes)
-    return has_op and match.norm.record.over is Over.BATCH
+def _has_fused_op(graph: Graph, match: Match) -> bool:
+    has_standard_op = any(node.op in _NOT_PRIMITIVE for node in match.nodes)
+    return has_standard_op or _is_custom(match) or holds_ort_op(graph, match)
+
+
+def _is_scaled_for_float16(match: Match) -> bool:
+    return any(node.op in rules.EXTREMES for node in match.nodes)

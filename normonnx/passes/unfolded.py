@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from normonnx.choices import Pass, Target
+from normonnx.choices import Pass
 from normonnx.emit.primitives import emit_primitives
 from normonnx.emit.standard import emit_standard
 from normonnx.graph.nodes import Node, Value
@@ -22,7 +22,7 @@ from normonnx.tensors import FLOAT32, FLOAT64, shape_of
 
 def merge_chains(rewriter: Rewriter) -> bool:
     """Returns whether a BatchNorm became a Mul and an Add."""
-    has_lowered, is_lowering = False, rewriter.settings.target is Target.PRIMITIVES
+    has_lowered, is_lowering = False, rewriter.settings.target.is_arithmetic
     for chain in _chains(rewriter):
         is_merged = False
         if _is_worth_merging(rewriter, chain) and _can_merge(chain):
@@ -76,7 +76,7 @@ def _is_worth_merging(rewriter: Rewriter, chain: Affine) -> bool:
             rewriter.refuse(chain.nodes, CANCELLATION)
         return False
     norms = [decision.match.norm for decision in rewriter.norms_in(chain.nodes) if decision.match]
-    if settings.target is Target.PRIMITIVES:
+    if settings.target.is_arithmetic:
         return chain.has_norm_op
     if len(chain.nodes) == 1 or Pass.FOLD in settings.skipped:
         return False

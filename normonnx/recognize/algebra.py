@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
 from normonnx.graph.nodes import Value
-from normonnx.recognize.layout import Axis, Pieces, covers, overlap, union
-from normonnx.sizes import Shape, Size, multiply_powers
+from normonnx.recognize.layout import Axis, Pieces, covers, overlap, size_of, union
+from normonnx.sizes import Shape, Size, Symbol, multiply_powers
 
 #: No norm needs more. Arithmetic that goes past these is not followed.
 MOST_TERMS, HIGHEST_POWER = 64, 4
@@ -50,6 +51,29 @@ class Root:
 
 
 @dataclass(frozen=True)
+class AtLeast:
+    of: Polynomial
+    limit: float
+
+
+@dataclass(frozen=True, eq=False)
+class Extreme:
+    """A maximum, a minimum, or what is made of them. Its value does not matter if it cancels."""
+
+    #: The pieces that it varies along.
+    pieces: Axis
+    is_positive: bool = False
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Sums of chunks along the last axis, and perhaps zeros. Only their total has a meaning."""
+
+    of: Polynomial
+    zeros: int
+
+
+@dataclass(frozen=True)
 class Applied:
     """A nonlinear function, for activations."""
 
@@ -66,6 +90,7 @@ class Parameter:
     sizes: Shape
 
 
+Atom = Input | Mean | Root | AtLeast | Extreme | Chunks | Applied | Parameter
 #: Atoms with their powers. The symbols of a Size are atoms too.
 Monomial = frozenset[tuple[Any, int]]
 UNIT: Monomial = frozenset()
@@ -74,7 +99,7 @@ UNIT: Monomial = frozenset()
 def depends_on_input(atom: Any) -> bool:
     if isinstance(atom, Root):
         return any(map(depends_on_input, atom.of.atoms))
-    return isinstance(atom, Input | Mean | Applied)
+    return isinstance(atom, Input | Mean | Applied | AtLeast | Extreme | Chunks)
 
 
 class Polynomial:
@@ -90,7 +115,7 @@ class Polynomial:
             return value
         if isinstance(value, Size):
             return Polynomial({value.powers: float(value.factor)})
-        if isinstance(value, Input | Mean | Root | Applied | Parameter):
+        if isinstance(value, Atom):
             return Polynomial({frozenset({(value, power)}): 1.0})
         return Polynomial({UNIT: float(value)})
 
@@ -135,6 +160,10 @@ class Polynomial:
             for _ in range(int(exponent)):
                 result *= self
             return result
+        common, rest = self.without_common_extremes()
+        if common and all(power * exponent % 1 == 0 for _, power in common):
+            powers = frozenset((atom, int(power * exponent)) for atom, power in common)
+            return Polynomial({powers: 1.0}) * rest**exponent
         if len(self.terms) == 1:
             ((monomial, factor),) = self.terms.items()
             # A root of a product splits only if the factors cannot be negative.
@@ -142,6 +171,8 @@ class Polynomial:
             if exponent == int(exponent) or splits:
                 powers = frozenset((atom, int(power * exponent)) for atom, power in monomial)
                 return Polynomial({powers: factor**exponent})._without_squared_roots()
+        if (reduced := self._as_size_less_one()) is not None:
+            return reduced**exponent
         if not self:
             raise NoMeaning("it divides by zero")
         return Polynomial.of(Root(self), int(halves))
@@ -152,16 +183,27 @@ class Polynomial:
             varying = [(atom, power) for atom, power in monomial if _varies(atom, over)]
             if varying:
                 (atom, power), *others = varying
-                if others or not isinstance(atom, Input | Mean):
+                is_length = isinstance(atom, Root) and power == 1
+                if others or not (isinstance(atom, Input | Mean) or is_length):
                     raise NoMeaning(
                         "it takes the mean of something other than a power of its input"
                     )
-                mean = Mean(atom, power, union(over, getattr(atom, "over", ())))
+                mean = Mean(atom, power, union(over, _constant_over(atom)))
                 if isinstance(atom, Mean) and power == 1:
                     mean = Mean(atom.of, atom.power, mean.over)
                 monomial = multiply_powers(monomial - {(atom, power)}, [(mean, 1)])
             terms.append((monomial, factor))
         return _total(terms)
+
+    def without_common_extremes(self) -> tuple[Monomial, Polynomial]:
+        """The positive extremes that every term is scaled by, and what they scale."""
+        scalings = {
+            frozenset(f for f in monomial if isinstance(f[0], Extreme) and f[0].is_positive)
+            for monomial in self.terms
+        }
+        if len(scalings) != 1 or not (common := scalings.pop()):
+            return UNIT, self
+        return common, Polynomial({each - common: factor for each, factor in self.terms.items()})
 
     def number(self) -> float | None:
         return None if self.atoms else self.terms.get(UNIT, 0.0)
@@ -188,6 +230,15 @@ class Polynomial:
         factor = self.terms.get(largest, 0.0) / other.terms[largest]
         return factor if self.is_close(other * factor) else None
 
+    def _as_size_less_one(self) -> Polynomial | None:
+        """k · (n - 1) for a dynamic size n, with n - 1 as one atom."""
+        constant = -self.terms.get(UNIT, 0.0)
+        sizes = [(each, factor) for each, factor in self.terms.items() if each != UNIT]
+        if not constant or len(sizes) != 1 or not all(isinstance(a, Symbol) for a in self.atoms):
+            return None
+        ((powers, factor),) = sizes
+        return Polynomial.of(Size(Fraction(factor / constant), powers) - 1) * constant
+
     def _without_squared_roots(self) -> Polynomial:
         for monomial, factor in self.terms.items():
             for atom, power in monomial:
@@ -212,16 +263,31 @@ def variance(over: Pieces) -> Polynomial:
     return (INPUT**2).mean(over) - INPUT.mean(over) ** 2
 
 
-def is_variance(value: Polynomial) -> bool:
-    """Whether this is a positive multiple of a variance, which only rounding makes negative."""
-    overs = [atom.over for atom in value.atoms if isinstance(atom, Mean)]
-    return bool(overs) and (value.multiple_of(variance(overs[0])) or 0) > 0
+def is_mean_square(value: Polynomial) -> bool:
+    """Whether this is a positive multiple of a variance or of a mean square, so not negative."""
+    for mean in (atom for atom in value.atoms if isinstance(atom, Mean)):
+        for square in (variance(mean.over), (INPUT**2).mean(mean.over)):
+            for scaled in (square, square * size_of(mean.over)):
+                if (value.multiple_of(scaled) or 0) > 0:
+                    return True
+    return False
+
+
+def _constant_over(atom: Any) -> Pieces:
+    if isinstance(atom, Mean):
+        return atom.over
+    means = [each for each in atom.of.atoms if depends_on_input(each)] if atom is not X else []
+    return means[0].over if len(means) == 1 and isinstance(means[0], Mean) else frozenset()
 
 
 def _varies(atom: Any, over: Pieces) -> bool:
     if isinstance(atom, Mean):
         return not covers(atom.over, over)
-    if isinstance(atom, Root | Applied):
+    if isinstance(atom, Extreme):
+        return overlap(atom.pieces, over)
+    if isinstance(atom, Chunks):
+        return True
+    if isinstance(atom, Root | Applied | AtLeast):
         return any(_varies(inner, over) for inner in atom.of.atoms)
     if isinstance(atom, Parameter):
         return any(overlap(axis, over) for axis in atom.axes)

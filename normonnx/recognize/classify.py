@@ -1,14 +1,16 @@
 """From a meaning to the `Norm` that it is.
 
-Every norm has the form  scale · (x - centre) / sqrt(variance + ε) + slope · x + bias.
+Nearly every norm has the form  scale · (x - centre) / sqrt(variance + ε) + slope · x + bias.
 The centre and the variance tell the family, and the axes they are taken over tell the kind.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from normonnx.choices import Place
 from normonnx.graph.constants import Constants
 from normonnx.norm import Norm
 from normonnx.recognize import kinds, mixtures
@@ -16,6 +18,7 @@ from normonnx.recognize.algebra import (
     INPUT,
     UNIT,
     ZERO,
+    AtLeast,
     Mean,
     NoMeaning,
     Polynomial,
@@ -26,11 +29,9 @@ from normonnx.recognize.algebra import (
     variance,
 )
 from normonnx.recognize.layout import Pieces, size_of
-from normonnx.recognize.parameters import materialize
+from normonnx.recognize.parameters import affine_parameters
 from normonnx.recognize.terms import Terms, bessel_factor
-from normonnx.recognize.trace import Meaning
-
-_NOT_A_MEAN = "what it subtracts from its input is not a mean"
+from normonnx.recognize.trace import Meaning, Trace
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,11 @@ def deviations(polynomial: Polynomial) -> list[Root]:
     return [a for a in polynomial.atoms if isinstance(a, Root) and depends_on_input(a)]
 
 
-def classify(meaning: Meaning, constants: Constants, spelled_with: Sequence[str]) -> Classified:
+def classify(meaning: Meaning, trace: Trace, spelled_with: Sequence[str]) -> Classified:
     """The op types that it is `spelled_with` decide between kinds that fit equally well."""
+    constants = trace.graph.constants
+    if len(deviations(meaning.polynomial)) == 2:
+        return Classified(mixtures.global_response(meaning, constants))
     terms = _terms(meaning, constants)
     squares = [
         a.over for a in terms.variance.atoms if isinstance(a, Mean) and a.of is X and a.power == 2
@@ -65,9 +69,9 @@ def classify(meaning: Meaning, constants: Constants, spelled_with: Sequence[str]
     if epsilon < 0:
         raise NoMeaning("its epsilon is negative")
     norm = _with_affine(terms, epsilon)
-    is_length = not is_centred and not epsilon and factor.is_close(size_of(over))
-    if is_length and not terms.bias and (weight := kinds.weight(norm, over, terms.layout)):
-        return Classified(weight)
+    is_sum = size_of(over) != 1 or not {"ReduceL2", "LpNormalization"}.isdisjoint(spelled_with)
+    if not is_centred and is_sum and factor.is_close(size_of(over)) and not terms.slope:
+        return Classified(kinds.by_length(norm, over, terms.layout, trace.root.is_constant))
     norm = _with_variance_factor(norm, factor, over, is_centred)
     if terms.slope:
         return Classified(*mixtures.batch_instance(terms, norm, over, is_centred))
@@ -81,34 +85,46 @@ def _terms(meaning: Meaning, constants: Constants) -> Terms:
     if len(roots) != 1:
         raise NoMeaning("it divides by more than one statistic")
     (root,), parts = roots, meaning.polynomial.by_input()
-    if deviations(root.of):
-        raise NoMeaning("its epsilon is outside the square root")
-    scale = parts.pop(product((X, 1), (root, -1)), ZERO)
+    place, measured, offset = _divisor(root)
+    # 1 / (a + b) is kept as the root of a + b to the power -2.
+    inverse = root, -2 if place is Place.OUTSIDE else -1
+    scale = parts.pop(product((X, 1), inverse), ZERO)
     if not scale:
         raise NoMeaning("it does not divide its input by a deviation")
-    slope, bias, shift = (parts.pop(k, ZERO) for k in (product((X, 1)), UNIT, product((root, -1))))
+    slope, bias, shift = (parts.pop(k, ZERO) for k in (product((X, 1)), UNIT, product(inverse)))
     centres = {}
     for monomial, coefficient in parts.items():
-        (mean, power), *others = monomial - {(root, -1)} or [(None, 0)]
+        (mean, power), *others = monomial - {inverse} or [(None, 0)]
         weight = coefficient.multiple_of(scale)
-        if not isinstance(mean, Mean) or (mean.of, mean.power, power) != (X, 1, 1):
-            raise NoMeaning(_NOT_A_MEAN)
-        if others or weight is None or (root, -1) not in monomial:
-            raise NoMeaning(_NOT_A_MEAN)
-        centres[mean.over] = -weight
+        is_mean = isinstance(mean, Mean) and (mean.of, mean.power, power) == (X, 1, 1)
+        if not is_mean or others or weight is None or inverse not in monomial:
+            raise NoMeaning("what it subtracts from its input is not a mean")
+        centres[mean.over] = -weight  # type: ignore[union-attr]
+    layout = meaning.layout
+    return Terms(layout, constants, scale, bias, slope, centres, shift, measured, offset, place)
+
+
+def _divisor(root: Root) -> tuple[Place, Polynomial, Polynomial]:
+    """The place of ε, the variance, and ε."""
     offset = root.of.by_input().get(UNIT, ZERO)
-    measured = root.of - offset
-    return Terms(meaning.layout, constants, scale, bias, slope, centres, shift, measured, offset)
+    measured, place = root.of - offset, Place.INSIDE
+    if deviations(measured):
+        if len(measured.terms) > 1 or min(measured.terms.values()) < 0:
+            raise NoMeaning("it divides by more than one statistic")
+        measured, place = measured**2, Place.OUTSIDE
+    floors = [atom for atom in measured.atoms if isinstance(atom, AtLeast)]
+    has_another = place is Place.OUTSIDE and UNIT in measured.by_input()
+    if has_another or (floors and root.of != Polynomial.of(floors[0])):
+        raise NoMeaning("it has an epsilon in more than one place")
+    if floors:
+        return Place.FLOOR, floors[0].of, Polynomial.of(math.sqrt(floors[0].limit))
+    return place, measured, offset
 
 
 def _with_affine(terms: Terms, epsilon: float) -> Norm:
     """A norm whose kind is still to be chosen."""
-    parameters = {
-        name: materialize(coefficient, terms.layout, terms.constants)
-        for name, coefficient, neutral in (("scale", terms.scale, 1), ("bias", terms.bias, 0))
-        if coefficient.number() != neutral
-    }
-    return Norm(kinds.UNDECIDED, parameters=parameters, epsilon=epsilon)
+    parameters = affine_parameters(terms.scale, terms.bias, terms.layout, terms.constants)
+    return Norm(kinds.UNDECIDED, (), parameters, epsilon, epsilon_place=terms.epsilon_place)
 
 
 def _with_variance_factor(norm: Norm, factor: Polynomial, over: Pieces, is_centred: bool) -> Norm:

@@ -14,7 +14,11 @@ from normonnx.norm import Norm
 from normonnx.recognize.match import Match, NearMiss
 from normonnx.tensors import Operand, is_float
 
-_TYPES = {"epsilon": float, "alpha": float, "num_groups": int, "correction": int, "axes": list}
+_TYPES = dict.fromkeys(("epsilon", "floor", "offset", "alpha"), float) | {
+    "num_groups": int,
+    "correction": int,
+    "axes": list,
+}
 
 
 def ops_that_may_reduce_nothing(graph: Graph) -> set[str]:
@@ -55,6 +59,11 @@ def read_custom(graph: Graph, node: Node) -> Match | NearMiss:
     if given.get("num_groups", 1) < 1 or not has_axes or is_empty:
         return NearMiss([node], "its attributes or parameters do not follow the specification")
 
+    places = [place for place, name in ops.EPSILONS.items() if op.is_guarded and given[name]]
+    if len(places) > 1:
+        return NearMiss([node], "it has an epsilon in more than one place")
+    place = (places or KINDS[op.kind].epsilon_places)[0]
+
     parameters: dict[str, Operand] = {}
     for name, value in zip(op.parameters, node.inputs[1:], strict=True):
         constant = graph.constants.get(value)
@@ -63,11 +72,12 @@ def read_custom(graph: Graph, node: Node) -> Match | NearMiss:
         op.kind,
         tuple(sorted(axes)) or statistics_axes(op.kind, x.rank, op.channels_last),
         parameters,
-        given.get("epsilon", 0.0),
+        given.get(ops.EPSILONS[place] if op.is_guarded else "epsilon", 0.0),
         given.get("num_groups", 1),
         op.channels_last,
         given.get("correction", 0),
         op.activation,
         given.get("alpha", 0.01),
+        place,
     )
     return Match(norm, x, [node])

@@ -94,7 +94,7 @@ def _roots(graph: Graph, anchor: Node, taken: Container[Node]) -> Iterator[Value
 def _views_before(value: Value, scope: Scope, taken: Container[Node]) -> list[Node]:
     """The views and widening casts that lead to the value, the last first."""
     views: list[Node] = []
-    while (node := value.producer) and len(views) < LONGEST_PATH // 4:
+    while (node := value.producer) and len(views) < LONGEST_PATH // 8:
         is_view = node.op in rules.VIEWS or node.op in rules.CASTS or node.op == "Identity"
         if not is_view or node in taken or node.scope is not scope:
             break

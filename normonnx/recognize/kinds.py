@@ -42,10 +42,27 @@ def uncentred(norm: Norm, over: Pieces, layout: Layout) -> Norm:
     return _fitted(replace(norm, kind=Kind.RMS), over, layout)
 
 
-def weight(norm: Norm, over: Pieces, layout: Layout) -> Norm | None:
+def by_length(norm: Norm, over: Pieces, layout: Layout, is_of_weight: bool) -> Norm:
+    """A weight norm has no ε, and one scale for each vector. Otherwise it is an L2 norm."""
+    if "bias" in norm.parameters:
+        raise NoMeaning("it has a bias, but is not centred")
+    spanned = set().union(*map(spans, norm.parameters.values()))
+    has_lengths = bool(spanned) and spanned.isdisjoint(_reduced_axes(over, layout))
+    likelier, other = Kind.L2, Kind.WEIGHT
+    if not norm.epsilon and (is_of_weight or has_lengths):
+        likelier, other = other, likelier
     with suppress(NoMeaning):
-        return _fitted(replace(norm, kind=Kind.WEIGHT), over, layout)
-    return None
+        return _fitted(replace(norm, kind=likelier), over, layout)
+    return _fitted(replace(norm, kind=other), over, layout)
+
+
+def by_appearance(axes: Sequence[int], is_centred: bool, sums: bool) -> Kind:
+    """The likeliest kind of a norm whose meaning cannot be read."""
+    if not is_centred:
+        return Kind.L2 if sums else Kind.RMS
+    if len(axes) < 2 or (1 in axes and 0 not in axes):
+        return Kind.LAYER
+    return Kind.BATCH if 0 in axes else Kind.INSTANCE
 
 
 def _likeliest_first(

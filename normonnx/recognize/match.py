@@ -111,6 +111,8 @@ class NearMiss:
 
     nodes: Sequence[Node]
     reason: str
+    #: The kind of a norm that is only kept from being one by the quantizers in it.
+    quantized_kind: str | None = None
 
 
 def full_name(nodes: Sequence[Node]) -> str:

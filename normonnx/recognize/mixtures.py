@@ -1,4 +1,4 @@
-"""The norms that mix stored statistics with the input's own: batch-instance and switchable."""
+"""The norms that are more than one set of moments: batch-instance, switchable, global response."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from normonnx.choices import Kind
+from normonnx.choices import Kind, Place
+from normonnx.graph.constants import Constants
 from normonnx.kinds import statistics_axes
 from normonnx.norm import Norm
 from normonnx.recognize import kinds
@@ -23,9 +24,10 @@ from normonnx.recognize.algebra import (
     product,
     variance,
 )
-from normonnx.recognize.layout import Pieces, sizes, union
-from normonnx.recognize.parameters import materialize, per_channel
+from normonnx.recognize.layout import Pieces, size_of, sizes, union
+from normonnx.recognize.parameters import affine_parameters, materialize, per_channel
 from normonnx.recognize.terms import Terms, bessel_factor, parameters_in, split_off_mean
+from normonnx.recognize.trace import Meaning
 
 _NEGLIGIBLE_WEIGHT = 1e-6
 _NO_MIXTURE = "it adds its input to the result, or mixes statistics in a way that no norm does"
@@ -36,7 +38,8 @@ def batch_instance(terms: Terms, norm: Norm, over: Pieces, is_centred: bool) -> 
     norm = kinds.with_channels(replace(norm, kind=Kind.BATCH_INSTANCE), over, terms.layout)
     norm = norm.biased(sizes(terms.layout))
     instance_scale = norm.parameters.get("scale", np.ones(()))
-    if not is_centred or norm.correction or not isinstance(instance_scale, np.ndarray):
+    is_plain = is_centred and not norm.correction and norm.epsilon_place is Place.INSIDE
+    if not is_plain or not isinstance(instance_scale, np.ndarray):
         raise NoMeaning(_NO_MIXTURE)
     # A slope that is no function of channel alone, such as 1, is a residual connection.
     if not terms.slope.atoms:
@@ -65,7 +68,7 @@ def batch_instance(terms: Terms, norm: Norm, over: Pieces, is_centred: bool) -> 
 
 def switchable(terms: Terms) -> Norm:
     layout = terms.layout
-    if len(layout) < 2 or terms.slope:
+    if len(layout) < 2 or terms.slope or terms.epsilon_place is not Place.INSIDE:
         raise NoMeaning(_NO_MIXTURE)
     instance, layer = union(*layout[2:]), union(*layout[1:])
     if not terms.centres or not terms.centres.keys() <= {instance, layer}:
@@ -90,6 +93,29 @@ def switchable(terms: Terms) -> Norm:
     }
     axes = statistics_axes(Kind.SWITCHABLE, len(layout))
     return Norm(Kind.SWITCHABLE, axes, parameters, epsilon, correction=correction)
+
+
+def global_response(meaning: Meaning, constants: Constants) -> Norm:
+    polynomial, layout = meaning
+    parts = polynomial.by_input()
+    slope, bias = parts.pop(product((X, 1)), ZERO), parts.pop(UNIT, ZERO)
+    if len(parts) != 1 or slope.number() != 1 or len(layout) < 3:
+        raise NoMeaning("it divides by more than one statistic")
+    ((monomial, scale),) = parts.items()
+    divisor = next((a.of for a, power in monomial if isinstance(a, Root) and power == -2), ZERO)
+    epsilon = divisor.terms.get(UNIT, 0.0)
+    for channel_axis in (1, len(layout) - 1):
+        positions = union(
+            *(axis for index, axis in enumerate(layout) if index not in (0, channel_axis))
+        )
+        length = ((INPUT**2).mean(positions) * size_of(positions)) ** 0.5
+        share = length * (length.mean(union(layout[channel_axis])) + epsilon) ** -1
+        if epsilon >= 0 and Polynomial({monomial: 1.0}) == INPUT * share:
+            parameters = affine_parameters(scale, bias, layout, constants)
+            norm = Norm(Kind.GLOBAL_RESPONSE, (), parameters, epsilon, epsilon_place=Place.OUTSIDE)
+            norm = replace(norm, channels_last=channel_axis != 1)
+            return kinds.with_channels(norm, positions, layout)
+    raise NoMeaning("it divides by more than one statistic")
 
 
 def _variance_weights(

@@ -5,9 +5,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 
+from normonnx.graph.arithmetic import listed
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value, in_order
-from normonnx.recognize import rules
+from normonnx.recognize import kinds, rules
 from normonnx.recognize.match import NearMiss
 from normonnx.recognize.trace import Trace
 from normonnx.tensors import is_float
@@ -16,12 +17,20 @@ _REDUCTIONS = {
     *rules.REDUCTIONS,
     *("ReduceL1", "ReduceMax", "ReduceMin", "GlobalMaxPool", "GlobalLpPool", "AveragePool"),
 }
-_SCALINGS = {"Mul", "Div", "BatchNormalization"}
+_SCALINGS = {"Mul", "Div", "BatchNormalization", "com.microsoft::QLinearMul"}
+_QUANTIZERS = {
+    f"{domain}{op}Linear" for domain in ("", "com.microsoft::") for op in ("Quantize", "Dequantize")
+}
+_QUANTIZED = {*_QUANTIZERS, "com.microsoft::QLinearAdd", "com.microsoft::QLinearMul"}
+_HAS_QUANTIZERS = (
+    "it has quantizers inside. Optimize the float model first, and quantize the result"
+)
 #: Ops with no weights. A path through a layer is attention, as in squeeze-and-excitation.
 _PASSED = {
     *(rules.NORM_RULES.keys() - rules.NORM_OPS.keys()),
     *_REDUCTIONS,
-    *("Min", "Exp", "Log", "Where", "Tile", "Pad", "QuantizeLinear", "DequantizeLinear"),
+    *_QUANTIZED,
+    *("Exp", "Log", "Tile"),
 }
 #: The most nodes from a norm's input to a reduction, and from there to the scaling.
 _MOST_BEFORE, _MOST_AFTER = 12, 24
@@ -43,7 +52,24 @@ def near_misses(
             unknown = "the type of its input is not known, or it is empty"
             yield NearMiss([node], stops.get(node) or misfits.get(node, unknown))
         elif node.op in _REDUCTIONS and (nodes := _scaling_by(node, taken)):
-            yield NearMiss(nodes, _reason(nodes, stops, misfits))
+            if any(each.op in _QUANTIZED for each in nodes) and (kind := _kind_of(graph, nodes)):
+                yield NearMiss(nodes, _HAS_QUANTIZERS, kind)
+            else:
+                yield NearMiss(nodes, _reason(nodes, stops, misfits))
+
+
+def _kind_of(graph: Graph, nodes: list[Node]) -> str | None:
+    """The kind that the nodes look like, by their last reduction."""
+    reductions = [node for node in nodes if node.op in rules.REDUCTIONS]
+    has_root = any(node.op in ("Sqrt", "ReduceL2", "Pow") for node in nodes)
+    if not reductions or not has_root:
+        return None
+    last, rank = reductions[-1], reductions[-1].inputs[0].rank or 0
+    axes = listed(last.attributes, "axes", graph.constants.get(last.input(1))) or range(2, rank)
+    is_centred = any(node.op == "Sub" for node in nodes)
+    return kinds.by_appearance(
+        [a % rank if rank else a for a in axes], is_centred, last.op in rules.SUMS
+    )
 
 
 def _reason(nodes: list[Node], stops: Mapping[Node, str], misfits: Mapping[Node, str]) -> str:
@@ -52,7 +78,7 @@ def _reason(nodes: list[Node], stops: Mapping[Node, str], misfits: Mapping[Node,
             return stops[node]
         if node.op not in rules.NORM_RULES:
             return f"it holds a {node.proto.op_type}, which no norm that we know has"
-    return misfits.get(nodes[-1], "the type of its input is not known, or it is computed twice")
+    return misfits.get(nodes[-1], "its type, or a size that it is reshaped to, is not known")
 
 
 def _scaling_by(reduction: Node, taken: Container[Node]) -> list[Node] | None:
@@ -106,7 +132,7 @@ def _before_centring(value: Value, taken: Container[Node]) -> Value:
 
 
 def _is_passed_on(value: Value) -> bool:
-    ops = (*rules.CASTS, "Identity", "QuantizeLinear", "DequantizeLinear")
+    ops = (*rules.CASTS, "Identity", *_QUANTIZERS)
     return value.producer is not None and value.producer.op in ops
 
 

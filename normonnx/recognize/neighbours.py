@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from normonnx import ops
-from normonnx.choices import Activation
+from normonnx.choices import Activation, Place
 from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value
 from normonnx.recognize import rules
@@ -25,6 +25,8 @@ def with_neighbours(graph: Graph, match: Match, taken: Container[Node]) -> Match
 def _with_activation(graph: Graph, match: Match, taken: Container[Node]) -> Match | None:
     norm, y = match.norm, match.output
     plain = replace(ops.OPS[norm.record.custom_ops[0]], channels_last=norm.channels_last)
+    if not plain.is_guarded and norm.epsilon_place is not Place.INSIDE:
+        return None
     for activated in activations_of(graph, y, match.nodes[-1].scope, taken):
         if activated.name == HARD_SWISH or not plain.with_activation(Activation(activated.name)):
             continue
@@ -55,6 +57,7 @@ def _with_residual(match: Match, taken: Container[Node]) -> Match | None:
     if add is None or add.op != "Add" or add in taken or add.scope is not match.nodes[-1].scope:
         return None
     has_op = any(ops.OPS[name].has_residual for name in norm.record.custom_ops)
+    has_op = has_op and norm.epsilon_place is Place.INSIDE
     if not has_op or norm.correction or not norm.ends_at_last_axis(total.shape):
         return None
     # The fused node takes the place of the Add, where computed parameters may not exist yet.

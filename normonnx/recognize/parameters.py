@@ -41,6 +41,17 @@ def materialize(coefficient: Polynomial, layout: Layout, constants: Constants) -
     return result
 
 
+def affine_parameters(
+    scale: Polynomial, bias: Polynomial, layout: Layout, constants: Constants
+) -> dict[str, Operand]:
+    """The scale and the bias, less those that do nothing."""
+    return {
+        name: materialize(coefficient, layout, constants)
+        for name, coefficient, neutral in (("scale", scale, 1), ("bias", bias, 0))
+        if coefficient.number() != neutral
+    }
+
+
 def spans(operand: Operand) -> set[int]:
     return {axis for axis, dim in enumerate(shape_of(operand)) if dim != 1}
 

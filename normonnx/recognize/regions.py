@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from normonnx.graph.nodes import Node, Value, in_order
+from normonnx.kinds import Over
+from normonnx.norm import Norm
 from normonnx.reasons import Cause, Reason
 from normonnx.recognize import layout as layouts
 from normonnx.recognize import rules
-from normonnx.recognize.algebra import INPUT, NoMeaning
+from normonnx.recognize.algebra import INPUT, Extreme, NoMeaning, X, depends_on_input
 from normonnx.recognize.classify import classify, deviations
 from normonnx.recognize.match import Match
 from normonnx.recognize.trace import NO_RANK, Trace, escaping
@@ -17,6 +19,7 @@ from normonnx.tensors import FLOAT16, FLOAT64, HALF_TYPES, Operand, reshape
 
 NO_EPSILON = "it has no epsilon, so constant input gives NaN"
 HALF_STATISTICS = "its statistics are taken in {}"
+TRAINING = "it is in training mode, so each result depends on the other samples of its batch"
 UNCENTRED = "its variance is E[x²] - E[x]², which loses digits when the mean is large"
 
 
@@ -53,7 +56,7 @@ def _match(trace: Trace, output: Value) -> Match:
         raise NoMeaning("it rounds to a narrower type on the way")
     x = _input(trace, output, context)
     nodes = [node for node in context if not trace.is_view(node.output)]
-    classified = classify(meaning, trace.graph.constants, [node.op for node in nodes])
+    classified = classify(meaning, trace, [node.op for node in nodes])
     norm = classified.norm
     if not trace.knows_rank:
         rank = len(meaning.layout)
@@ -62,17 +65,35 @@ def _match(trace: Trace, output: Value) -> Match:
             raise NoMeaning(NO_RANK)
         norm = replace(norm, axes=tuple(axis - rank for axis in norm.axes))
 
-    statistics = [node for node in nodes if node.op in rules.REDUCTIONS]
-    warnings = [NO_EPSILON] if norm.epsilon == 0 and norm.record.has_epsilon else []
-    types = [node.inputs[0].dtype for node in statistics]
-    types += [FLOAT16 for node in nodes if node.attributes.get("stash_type") == 10]
-    warnings += [HALF_STATISTICS.format(half) for half in HALF_TYPES if half in types]
-    reduced = (trace.meanings[node.inputs[0]].polynomial for node in statistics)
-    if norm.record.is_centred and INPUT**2 in reduced:
-        warnings.append(UNCENTRED)
+    warnings = _weaknesses(trace, norm, nodes)
     is_wider = output.dtype != FLOAT64 and any(node.output.dtype == FLOAT64 for node in nodes)
     obstacle = Reason(Cause.PRECISION, "its statistics are taken in float64") if is_wider else None
     return Match(norm, x, nodes, [trace], obstacle, tuple(warnings), classified.has_true_statistics)
+
+
+def _weaknesses(trace: Trace, norm: Norm, nodes: Sequence[Node]) -> list[str]:
+    warnings = [NO_EPSILON] if norm.epsilon == 0 and norm.record.has_epsilon else []
+    types = [FLOAT16 for node in nodes if node.attributes.get("stash_type") == 10]
+    types += [node.output.dtype for node in nodes if _sums_or_squares(trace, node)]
+    warnings += [HALF_STATISTICS.format(half) for half in HALF_TYPES if half in types]
+    reduced = (trace.meanings[n.inputs[0]].polynomial for n in nodes if n.op in rules.REDUCTIONS)
+    if norm.record.is_centred and INPUT**2 in reduced:
+        warnings.append(UNCENTRED)
+    in_training = any(n.op == "BatchNormalization" and rules.is_training(n) for n in nodes)
+    if in_training and norm.record.over is Over.BATCH and not trace.root.is_constant:
+        warnings.append(TRAINING)
+    return warnings
+
+
+def _sums_or_squares(trace: Trace, node: Node) -> bool:
+    """Whether the node's result can be far larger than the input, which no extreme scales down."""
+    polynomial = trace.meanings[node.output].polynomial
+    if not polynomial.atoms or any(isinstance(each, Extreme) for each in polynomial.atoms):
+        return False
+    is_square = any((X, 2) in monomial for monomial in polynomial.terms)
+    return is_square or (
+        node.op in rules.REDUCTIONS and any(map(depends_on_input, polynomial.atoms))
+    )
 
 
 def _input(trace: Trace, output: Value, context: Sequence[Node]) -> Operand:

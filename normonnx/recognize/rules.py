@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -9,8 +10,19 @@ from typing import Any
 
 from normonnx.graph.arithmetic import listed
 from normonnx.graph.nodes import Node
+from normonnx.kinds import LP_FLOOR
 from normonnx.recognize import layout as layouts
-from normonnx.recognize.algebra import Mean, NoMeaning, Polynomial, is_variance
+from normonnx.recognize import limits
+from normonnx.recognize.algebra import (
+    AtLeast,
+    Chunks,
+    Extreme,
+    Mean,
+    NoMeaning,
+    Polynomial,
+    X,
+    is_mean_square,
+)
 from normonnx.recognize.layout import Layout, Piece, Pieces
 from normonnx.recognize.trace import NO_RANK, OPERATIONS, Meaning, Rule, Trace
 from normonnx.sizes import Dim, count, is_whole, ratio, resolve_reshape
@@ -37,7 +49,7 @@ def is_training(node: Node) -> bool:
 def takes_statistics(node: Node) -> bool:
     if node.op == "BatchNormalization":
         return is_training(node)
-    return node.op in REDUCTIONS or node.op in NORM_OPS
+    return node.op in REDUCTIONS or node.op in NORM_OPS or node.op in EXTREMES
 
 
 def bounds(trace: Trace, node: Node) -> tuple[Meaning, float, float]:
@@ -51,16 +63,16 @@ def bounds(trace: Trace, node: Node) -> tuple[Meaning, float, float]:
         if low is None or len(others[0].shape) > len(trace.meanings[traced[0]].layout):
             raise NoMeaning("its lower limit is not one constant")
         return trace.meanings[traced[0]], low, math.inf
-    limits = [
+    ends = [
         trace.graph.constants.scalar(value) if value else node.attributes.get(name, default)
         for value, name, default in (
             (node.input(1), "min", -math.inf),
             (node.input(2), "max", math.inf),
         )
     ]
-    if limits[0] is None or limits[1] is None:
+    if ends[0] is None or ends[1] is None:
         raise NoMeaning("its limits are not constant")
-    return trace.first(node), limits[0], limits[1] if limits[1] < 3e38 else math.inf
+    return trace.first(node), ends[0], ends[1] if ends[1] < 3e38 else math.inf
 
 
 def _combine(operation: Operation, left: Meaning, right: Meaning) -> Meaning:
@@ -79,6 +91,11 @@ def _binary(operation: Operation) -> Rule:
         if others and is_raw and operation in (operator.add, operator.sub):
             raise NoMeaning("another tensor is added to its input")
         result, *rest = (trace.operand(value, traced.layout) for value in node.inputs)
+        if node.op == "Div" and all(isinstance(a, Mean) for a in result.polynomial.atoms):
+            # TensorFlow keeps one count for each statistic.
+            counts = trace.graph.constants.get(node.inputs[1])
+            if counts is not None and counts.size > 1 and counts.min() == counts.max():
+                rest = [Meaning(Polynomial.of(counts.flat[0]), rest[0].layout)]
         for other in rest:
             result = _combine(operation, result, other)
         return result
@@ -102,20 +119,99 @@ def _pow(trace: Trace, node: Node) -> Meaning:
     return _combine(lambda value, _: value**number, base, exponent)
 
 
-def _clamp(trace: Trace, node: Node) -> Meaning:
-    meaning, low, high = bounds(trace, node)
-    if (low, high) == (0, math.inf) and is_variance(meaning.polynomial):
-        return meaning
-    if low > 0 and any(isinstance(atom, Mean) for atom in meaning.polynomial.atoms):
-        raise NoMeaning("its epsilon is a lower limit, and is not added")
-    raise NoMeaning("it clips something other than a variance")
+def _limit(trace: Trace, node: Node) -> Meaning:
+    """Relu, Clip, Max and Min: a lower limit on a deviation, or else a step to an extreme."""
+    if node.op in ("Max", "Min") and len(node.inputs) == 2:
+        traced = next(trace.meanings[value] for value in node.inputs if value in trace.meanings)
+        left, right = (trace.operand(value, traced.layout) for value in node.inputs)
+    else:
+        left, low, high = bounds(trace, node)
+        if high != math.inf or not math.isfinite(low):
+            raise NoMeaning("it clips a value from above")
+        right = Meaning(Polynomial.of(low), ())
+    layout = _combine(lambda first, _: first, left, right).layout
+    for value, limit in itertools.permutations((left.polynomial, right.polynomial)):
+        if (limited := limits.limited(value, limit, is_upper=node.op == "Min")) is not None:
+            return Meaning(limited, layout)
+    operands = left.polynomial, right.polynomial
+    if any(X in each.atoms for each in operands):
+        raise NoMeaning("it clips something other than a statistic")
+    is_positive = node.op != "Min" and any(map(limits.is_positive, operands))
+    return Meaning(Polynomial.of(Extreme(layouts.flat(layout), is_positive)), layout)
+
+
+def _chosen(trace: Trace, node: Node) -> Meaning:
+    """A Where whose condition is constant, as in TensorFlow's division that gives no NaN."""
+    condition = trace.graph.constants.get(node.inputs[0])
+    if condition is None or condition.any() != condition.all():
+        raise NoMeaning("it chooses between values with a Where")
+    traced = next(trace.meanings[value] for value in node.inputs if value in trace.meanings)
+    if_true, if_false = (trace.operand(value, traced.layout) for value in node.inputs[1:])
+    chosen = _combine(lambda first, second: first if condition.all() else second, if_true, if_false)
+    return _combine(
+        lambda first, _: first,
+        chosen,
+        Meaning(chosen.polynomial, trace.align(condition.shape, chosen.layout)),
+    )
+
+
+def _padded(trace: Trace, node: Node) -> Meaning:
+    """Zeros at the end of the last axis, so that a pool can sum it in chunks."""
+    polynomial, layout = trace.first(node)
+    constants = trace.graph.constants
+    *others, zeros = listed(node.attributes, "pads", constants.get(node.input(1))) or [-1]
+    is_plain = node.attributes.keys() <= {"pads", "mode"} and not any(node.inputs[2:])
+    if (
+        any(others)
+        or zeros < 0
+        or not is_plain
+        or node.attributes.get("mode", b"constant") != b"constant"
+    ):
+        raise NoMeaning("it pads its input")
+    return Meaning(Polynomial.of(Chunks(_total_of(polynomial), zeros)), layout)
+
+
+def _pooled(trace: Trace, node: Node) -> Meaning:
+    polynomial, layout = trace.first(node)
+    window, chunks = node.attributes["kernel_shape"], _chunks_of(polynomial)
+    usual = {
+        "strides": window,
+        "pads": [0, 0],
+        "dilations": [1],
+        "auto_pad": b"NOTSET",
+        "ceil_mode": 0,
+    }
+    is_plain = "strides" in node.attributes and len(window) == 1
+    is_plain &= all(node.attributes.get(name, each) == each for name, each in usual.items())
+    # A last window that is not whole is dropped, so it must hold only zeros.
+    if not is_plain or chunks is None or chunks.zeros < window[0] - 1:
+        raise NoMeaning("it takes its statistics over a window, and not over whole axes")
+    return Meaning(Polynomial.of(Chunks(chunks.of * (1 / window[0]), 0)), layout)
+
+
+def _chunks_of(polynomial: Polynomial) -> Chunks | None:
+    chunks = [atom for atom in polynomial.atoms if isinstance(atom, Chunks)]
+    if not chunks:
+        return None
+    factor = polynomial.multiple_of(Polynomial.of(chunks[0]))
+    if factor is None or len(polynomial.terms) > 1:
+        raise NoMeaning("it computes with partial sums")
+    return Chunks(chunks[0].of * factor, chunks[0].zeros)
+
+
+def _total_of(polynomial: Polynomial) -> Polynomial:
+    """A polynomial with the same sum along the last axis."""
+    chunks = _chunks_of(polynomial)
+    return polynomial if chunks is None else chunks.of
 
 
 def _pieces(meaning: Meaning, axes: Sequence[int]) -> Pieces:
     return layouts.union(*(meaning.layout[axis] for axis in axes))
 
 
-def _reduction(function: Callable[[Polynomial, Pieces], Polynomial]) -> Rule:
+def _reduction(function: Callable[[Polynomial, Pieces], Polynomial] | None) -> Rule:
+    """Without a function, the result is an extreme."""
+
     def rule(trace: Trace, node: Node) -> Meaning:
         meaning = trace.first(node)
         rank, given = len(meaning.layout), trace.graph.constants.get(node.input(1))
@@ -134,7 +230,12 @@ def _reduction(function: Callable[[Polynomial, Pieces], Polynomial]) -> Rule:
             for axis, pieces in enumerate(meaning.layout)
             if keeps or axis not in axes
         )
-        return Meaning(function(meaning.polynomial, _pieces(meaning, axes)), layout)
+        polynomial = meaning.polynomial
+        if node.op == "ReduceSum" and axes == [rank - 1]:
+            polynomial = _total_of(polynomial)
+        if function is None:
+            return Meaning(Polynomial.of(Extreme(layouts.flat(layout))), layout)
+        return Meaning(function(polynomial, _pieces(meaning, axes)), layout)
 
     return rule
 
@@ -148,7 +249,7 @@ def _view(trace: Trace, node: Node) -> Meaning:
     if not trace.knows_rank:
         raise NoMeaning(NO_RANK)
     layout = _rearranged(trace, node, meaning.layout)
-    if layout is None:
+    if layout is None or _chunks_of(meaning.polynomial):
         raise NoMeaning("a Reshape in it cuts across axes, or its sizes are not known")
     return Meaning(meaning.polynomial, layout)
 
@@ -213,7 +314,8 @@ def _affine(trace: Trace, node: Node, meaning: Meaning, beside: Layout, trailing
     for index, operation, neutral in ((1, operator.mul, 1), (2, operator.add, 0)):
         value = node.input(index)
         constant = trace.graph.constants.get(value)
-        if value and (constant is None or (constant != neutral).any()):
+        is_neutral = value is None or trace.graph.constants.fill(value) == neutral
+        if value and not is_neutral and (constant is None or (constant != neutral).any()):
             parameter = trace.operand(value, beside, trailing)
             if layouts.broadcast(beside, parameter.layout) != beside:
                 raise NoMeaning("its scale or bias is larger than its input")
@@ -275,11 +377,24 @@ def _group_norm(trace: Trace, node: Node) -> Meaning:
     return _affine(trace, node, unit, beside, spatial)
 
 
-def _refuse(reason: str) -> Rule:
-    def rule(trace: Trace, node: Node) -> Meaning:
-        raise NoMeaning(reason)
+def _mean_variance_norm(trace: Trace, node: Node) -> Meaning:
+    meaning = trace.first(node)
+    named = node.attributes.get("axes", [0, 2, 3]) or range(len(meaning.layout))
+    if node.attributes.keys() - {"axes", "epsilon"}:
+        raise NoMeaning("it has the attributes of the op that came before the standard one")
+    over = _pieces(meaning, trace.axes(named, meaning))
+    centred = meaning.polynomial - meaning.polynomial.mean(over)
+    deviation = (centred**2).mean(over) ** 0.5 + node.attributes.get("epsilon", 1e-9)
+    return Meaning(centred * deviation**-1, meaning.layout)
 
-    return rule
+
+def _lp_norm(trace: Trace, node: Node) -> Meaning:
+    meaning = trace.first(node)
+    if node.attributes.get("p", 2) != 2:
+        raise NoMeaning("it is an L1 norm, for which there is no kernel")
+    over = _pieces(meaning, trace.axes([node.attributes.get("axis", -1)], meaning))
+    squares = AtLeast(_sum(meaning.polynomial**2, over), LP_FLOOR**2)
+    return Meaning(meaning.polynomial * Polynomial.of(squares) ** -0.5, meaning.layout)
 
 
 ARITHMETIC: dict[str, Rule] = {
@@ -299,6 +414,8 @@ SUMS: dict[str, Rule] = {
 }
 REDUCTIONS = SUMS | dict.fromkeys(("ReduceMean", "GlobalAveragePool"), _reduction(Polynomial.mean))
 
+EXTREMES = dict.fromkeys(("ReduceMax", "ReduceMin"), _reduction(None))
+
 NORM_OPS: dict[str, Rule] = {
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
@@ -306,7 +423,8 @@ NORM_OPS: dict[str, Rule] = {
     "LayerNormalization": _trailing_axes_norm,
     "RMSNormalization": _trailing_axes_norm,
     "SimplifiedLayerNormalization": _trailing_axes_norm,
-    "MeanVarianceNormalization": _refuse("its epsilon is outside the square root"),
+    "MeanVarianceNormalization": _mean_variance_norm,
+    "LpNormalization": _lp_norm,
 }
 
 NORM_RULES: dict[str, Rule] = {
@@ -315,9 +433,13 @@ NORM_RULES: dict[str, Rule] = {
     **VIEWS,
     **REDUCTIONS,
     **NORM_OPS,
-    **dict.fromkeys(("Relu", "Clip", "Max"), _clamp),
+    **EXTREMES,
+    **dict.fromkeys(("Relu", "Clip", "Max", "Min"), _limit),
+    "Where": _chosen,
+    "Pad": _padded,
+    "AveragePool": _pooled,
     "Expand": _view,
     "Sqrt": elementwise(OPERATIONS["Sqrt"]),
     "Reciprocal": elementwise(OPERATIONS["Reciprocal"]),
-    "Abs": elementwise(lambda value: value if is_variance(value) else (value**2) ** 0.5),
+    "Abs": elementwise(lambda value: value if is_mean_square(value) else (value**2) ** 0.5),
 }

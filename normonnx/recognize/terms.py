@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass
 
+from normonnx.choices import Place
 from normonnx.graph.constants import Constants
 from normonnx.recognize.algebra import Parameter, Polynomial
 from normonnx.recognize.layout import Layout, Pieces, size_of
@@ -26,6 +27,7 @@ class Terms:
     #: What is under the root and depends on the input. No other field does.
     variance: Polynomial
     offset: Polynomial
+    epsilon_place: Place
 
 
 def bessel_factor(over: Pieces) -> Polynomial:

@@ -19,7 +19,7 @@ from normonnx.sizes import Dim, Shape, Size, Symbol, are_named_alike, count, sym
 from normonnx.tensors import is_float
 
 #: The longest path through a norm, in nodes. It keeps the work per norm bounded.
-LONGEST_PATH = 48
+LONGEST_PATH = 96
 NO_RANK = "the rank of its input is not known"
 _ASSUMED_RANK = 5
 _DEEPEST_CONSTANT = 12

@@ -1,0 +1,115 @@
+"""Long sums and means in short stages, for hardware that also adds in float16.
+
+There a running sum stalls once it is 2,048 times its terms, and overflows at 65,504.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from normonnx.emit.builder import Builder
+from normonnx.sizes import Dim, count
+
+#: The most terms of one sum. A prime factor may be up to twice that.
+LONGEST_STAGE = 64
+#: Other lengths are padded and pooled this often, which leaves 32 terms of a million.
+_POOLS, _WINDOW = 3, 32
+_END = 1024
+
+
+class Stages:
+    """Reduces tensors of one shape over the same axes, and keeps those as axes of size 1."""
+
+    def __init__(
+        self,
+        b: Builder,
+        dtype: Any,
+        shape: Sequence[Dim],
+        axes: Sequence[int],
+        merged: Sequence[Dim] = (),
+    ) -> None:
+        """`merged` are the sizes that a sole axis is made of."""
+        self._b, self._dtype, self._shape = b, dtype, shape
+        self._factors = {axis: _factors(merged or [shape[axis]]) for axis in sorted(axes)}
+        self._ones_total: str | None = None
+
+    def reduce(self, op: str, x: str) -> str:
+        """`op` is ReduceMean or ReduceSum."""
+        if None in self._factors.values():
+            return self._pooled(op, x)
+        shape = list(self._shape)
+        for axis, factors in reversed(self._factors.items()):
+            for factor in (factors or [])[:-1]:
+                x = self._reduce_inner_part(op, x, shape, axis, factor)
+                shape[axis] //= factor  # type: ignore[operator]
+            if shape[axis] != 1:
+                x, shape[axis] = self._b.reduce(op, x, [axis]), 1
+        return x
+
+    def bessel_factor(self) -> str:
+        """n / (n - 1), after a mean has been taken."""
+        b, terms = self._b, count(self._shape[axis] for axis in self._factors)
+        if isinstance(terms, int):
+            return b.constant(terms / max(terms - 1, 1), self._dtype)
+        assert self._ones_total
+        one = b.constant(_WINDOW**-_POOLS, self._dtype)
+        return b.op("Div", self._ones_total, b.op("Sub", self._ones_total, one))
+
+    def _reduce_inner_part(self, op: str, x: str, shape: list[Dim], axis: int, size: int) -> str:
+        b, trailing = self._b, shape[axis + 1 :]
+        split = [shape[axis] // size, size]  # type: ignore[operator]
+        if all(isinstance(each, int) for each in trailing):
+            view = b.op("Reshape", x, b.ints([0] * axis + split + trailing))
+        else:
+            sizes = b.op("Shape", x)
+            parts = b.slice(sizes, 0, axis), b.ints(split), b.slice(sizes, axis + 1, _END)
+            view = b.reshape_exactly(x, b.op("Concat", *parts, axis=0))
+        return b.reduce(op, view, [axis + 1], keepdims=0)
+
+    def _pooled(self, op: str, x: str) -> str:
+        b, axes, rank = self._b, list(self._factors), len(self._shape)
+        order = [axis for axis in range(rank) if axis not in axes] + axes
+        sizes = b.op("Shape", x)
+        kept = [b.ints([1]) if a in axes else b.slice(sizes, a, a + 1) for a in range(rank)]
+        result_sizes = b.op("Concat", *kept, axis=0)
+        if order != sorted(order):
+            x = b.op("Transpose", x, perm=order)
+        rows = b.unsqueeze(b.op("Flatten", x, axis=rank - len(axes)), 1)
+        total = self._total(rows, is_exact=op == "ReduceSum")
+        total = b.reshape_exactly(total, result_sizes)
+        if op == "ReduceSum":
+            return total
+        # The count itself may be past the range of float16, so it takes the same stages.
+        if self._ones_total is None:
+            zero, one = (b.constant(each, self._dtype) for each in (0, 1))
+            ones = b.op("Add", b.op("Mul", rows, zero), one)
+            self._ones_total = b.reshape_exactly(self._total(ones), result_sizes)
+        return b.op("Div", total, self._ones_total)
+
+    def _total(self, rows: str, is_exact: bool = False) -> str:
+        """The sum of each row or, unless `is_exact`, that over the product of the windows."""
+        b = self._b
+        for _ in range(_POOLS):
+            padded = b.pad(rows, [0] * 5 + [_WINDOW])
+            rows = b.op("AveragePool", padded, kernel_shape=[_WINDOW], strides=[_WINDOW])
+            if is_exact:
+                rows = b.op("Mul", rows, b.constant(_WINDOW, self._dtype))
+        return b.reduce("ReduceSum", rows, [2])
+
+
+def _factors(sizes: Sequence[Dim]) -> list[int] | None:
+    """The lengths of the stages, innermost first. None if no short ones divide the sizes."""
+    stages = [1]
+    for size in reversed(sizes):
+        if not isinstance(size, int) or not size:
+            return None
+        while size > 1:
+            prime = next((p for p in range(2, 2 * LONGEST_STAGE) if size % p == 0), None)
+            if prime is None:
+                return None
+            if stages[-1] > 1 and stages[-1] * prime > LONGEST_STAGE:
+                stages.append(1)
+            stages[-1] *= prime
+            size //= prime
+    return stages
