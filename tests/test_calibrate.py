@@ -216,3 +216,52 @@ def test_the_command(tmp_path):
     assert status == 2
     assert "2.npz" in err
     assert onnx.load(output) == model
+
+
+ROOT = "e = Add(v, eps) r = Sqrt(e)"
+SPELLINGS = {
+    "reciprocal": f"""{ROOT} i = Reciprocal(r) d = Sub(t, m) n = Mul(d, i) k = Mul(s, n)
+        y = Add(k, b)""",
+    "pow": "e = Add(eps, v) i = Pow(e, minus_half) d = Sub(t, m) n = Mul(i, d) y = Mul(n, s)",
+    "one factor": f"{ROOT} a = Div(s, r) d = Sub(t, m) k = Mul(d, a) y = Add(b, k)",
+    "frozen": f"{ROOT} a = Div(s, r) c = Mul(m, a) h = Sub(b, c) k = Mul(t, a) y = Add(k, h)",
+    "reshaped": """e = Add(flat, eps) r = Sqrt(e) w = Reshape(r, like) o = Neg(m) d = Add(t, o)
+        y = Div(d, w)""",
+}
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_that_folds_is_calibrated(spelling, channels_last):
+    like = (4,) if channels_last else (4, 1)
+    layer = "MatMul(x, weight)" if channels_last else "MatMul(weight, x)"
+    arrays = {name: array.reshape(like) for name, array in statistics(4).items()}
+    text = f"g (float[N,4,4] x) => (float[N,4,4] y) {{ t = {layer} {SPELLINGS[spelling]} }}"
+    weight = noise(4, 4)
+    model = parse(
+        text, **arrays, flat=statistics(4)["v"], like=like, weight=weight, eps=1e-5, minus_half=-0.5
+    )
+    (entry,) = normonnx.inspect(model).entries
+    assert (entry.kind, entry.action, entry.epsilon) == ("batch", "folded", 1e-5)
+
+    x = noise(16, 4, 4) * 3 + 1
+    t = x @ weight if channels_last else weight @ x
+    axes = (0, 1) if channels_last else (0, 2)
+    expected = (t - t.mean(axes, keepdims=True)) / np.sqrt(
+        t.var(axes, ddof=1, keepdims=True) + 1e-5
+    )
+    expected = expected * (1 if spelling == "reshaped" else arrays["s"])
+    expected = expected + (0 if spelling in ("pow", "reshaped") else arrays["b"])
+    assert_close(run(normonnx.calibrate(model, [{"x": x}]).model, {"x": x}), [expected])
+
+
+def test_a_wide_batch_norm_of_constant_nodes():
+    text = """g (float[2,20000] x) => (float[2,20000] y)
+        { t = BatchNormalization(x, s, b, m, v) y = Mul(t, v) }"""
+    model = parse(text)
+    for name, array in statistics(20_000).items():
+        value = onnx.numpy_helper.from_array(array)
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [name], value=value))
+    result, feeds = normonnx.optimize(model), {"x": noise(2, 20_000)}
+    assert result.report.count("fused", "batch") == 1
+    assert_close(run(result.model, feeds), run(model, feeds))
