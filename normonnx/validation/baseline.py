@@ -92,6 +92,9 @@ class Baseline:
         self, feeds: Feeds, found: Results, expected: Results, tolerance: Tolerance
     ) -> list[Check]:
         checks = self.judge(feeds, found, expected, tolerance)
+        for name, share in tolerance.items() if isinstance(tolerance, Mapping) else ():
+            if name in checks and checks[name].failed:
+                checks[name] = _allowing_flips(checks[name], found[name], expected[name], share)
         doubted = [
             n for n, check in checks.items() if check.error and check.status is not Status.PASSED
         ]
@@ -135,6 +138,19 @@ class Baseline:
     @cached_property
     def _norms(self) -> NormChecks:
         return NormChecks(self.subject.graph)
+
+
+def _allowing_flips(check: Check, found: Any, expected: Any, allowed: float) -> Check:
+    """Behind a narrow type, a share of the integers may fall on the other side of a near tie."""
+    found, expected = as_array(found), as_array(expected)
+    if is_float(expected.dtype) or found.shape != expected.shape:
+        return check
+    share = float(np.mean(found != expected))
+    return (
+        replace(check, status=Status.PASSED, error=share, tolerance=allowed)
+        if share <= allowed
+        else check
+    )
 
 
 def _is_like(found: np.ndarray, expected: np.ndarray, moved: np.ndarray, own: np.ndarray) -> bool:

@@ -141,19 +141,33 @@ def _choose_shapes(
     is_stream = any(_NAMES_A_RATE.search(name.lower()) for name in by_name)
     uses: Counter[int] = Counter()
 
+    def known(word: str, default: int) -> int:
+        names = (name for name in sizes if _length_of(str(name).lower()) == word)
+        return next((sizes[name] for name in names), default)
+
     def size(each: Declared, axis: int, dim: int | str) -> int:
-        if isinstance(dim, int) or dim in sizes.keys() - {"?"}:
-            return dim if isinstance(dim, int) else sizes[dim]
-        usual = _usual_size(each, axis, dim.lower(), is_stream, sizing)
-        if usual in (_SEQUENCE, _IMAGE_SIDE) and not _ADDS_PAST.search(dim.lower()):
-            step = 0
-            if sizing.distinct == "name" and dim != "?":
-                step, uses[usual] = uses[usual], uses[usual] + 1
-            elif sizing.distinct != "nothing":
-                step = sum(isinstance(earlier, str) for earlier in (each.dims or ())[1:axis])
-            usual += step % 3 * usual // 2
-        sizes[dim] = usual
-        return usual
+        if isinstance(dim, int):
+            return dim
+        if dim == "?" or dim not in sizes:
+            match _length_of(dim.lower()):
+                case "past":
+                    sizes[dim] = sizing.past
+                case "total":
+                    sizes[dim] = known("past", sizing.past) + known("sequence", _SEQUENCE)
+                case _:
+                    usual = _usual_size(each, axis, dim.lower(), is_stream, sizing.batch)
+                    sizes[dim] = distinct(usual, each, axis, dim)
+        return sizes[dim]
+
+    def distinct(usual: int, each: Declared, axis: int, dim: str) -> int:
+        """The usual size, or 1.5 or 2 times that, which strides still divide."""
+        if usual not in (_SEQUENCE, _IMAGE_SIDE) or sizing.distinct == "nothing":
+            return usual
+        step = sum(isinstance(earlier, str) for earlier in (each.dims or ())[1:axis])
+        if sizing.distinct == "name" and dim != "?":
+            step = uses[usual]
+            uses[usual] += 1
+        return usual + step % 3 * usual // 2
 
     for each in inputs:
         if each.name in chosen or each.dtype is None:
@@ -164,22 +178,26 @@ def _choose_shapes(
     return chosen
 
 
-def _usual_size(each: Declared, axis: int, dim: str, is_stream: bool, sizing: Sizing) -> int:
-    rank = len(each.dims or ())
-    # A decoder's mask is as long as its cache and its ids together.
+def _length_of(dim: str) -> str | None:
+    """A decoder's mask is as long as its past and its sequence together."""
     if _ADDS_PAST.search(dim):
-        return sizing.past + _SEQUENCE
+        return "total"
     if "past" in dim:
-        return sizing.past
+        return "past"
+    return "sequence" if "seq" in dim else None
+
+
+def _usual_size(each: Declared, axis: int, dim: str, is_stream: bool, batch: int) -> int:
+    rank = len(each.dims or ())
     if "batch" in dim or (axis == 0 and rank > 1):
-        return sizing.batch
+        return batch
     if "samples" in dim or re.search("audio|wave|input_values", each.name.lower()):
         return _AUDIO_SAMPLES if rank <= 2 else _IMAGE_SIDE
     if "channel" in dim and rank == 4:
         return 3
     if is_stream:
         # A recurrent state is (layers, batch, size).
-        return _AUDIO_CHUNK if rank <= 2 or axis == rank - 1 else sizing.batch
+        return _AUDIO_CHUNK if rank <= 2 or axis == rank - 1 else batch
     return _IMAGE_SIDE if rank >= 4 else _SEQUENCE
 
 

@@ -152,6 +152,17 @@ def test_a_good_conversion_passes_and_a_wrong_one_fails(keep_io_types):
     assert failure.place.startswith("MatMul 'h'")
 
 
+@pytest.mark.parametrize(("op", "status"), [("ArgMax", "passed"), ("ArgMin", "failed")])
+def test_a_few_near_ties_may_flip_in_float16(op, status):
+    def classifier(op):
+        body = f"h = MatMul(x, w)  y = {op}<axis = 1, keepdims = 0>(h)"
+        return parse(f"g (float[N, 8] x) => (int64[N] y) {{ {body} }}", w=noise(8, 64))
+
+    half, x = halved(classifier(op)), noise(8192, 8)
+    against = normonnx.validate(half, against=classifier("ArgMax"), inputs=x).verdicts[0]
+    assert (against.status, against.outputs[0].error > 0) == (status, True)
+
+
 def test_the_first_jump_is_named_and_not_a_clipped_mask():
     def bucketed():
         tail = """masked = Add(h, mask)  shares = Softmax(masked)

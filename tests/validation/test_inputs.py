@@ -65,6 +65,12 @@ def test_dynamic_axes_get_distinct_sizes_where_the_model_allows_it(inputs, body,
     assert [each.shape for each in feeds_of(model, None)[0].values()] == shapes
 
 
+def test_a_decoders_mask_follows_the_sizes_that_are_given():
+    model = parse("g (float[N, seq] x, float[N, total] mask, float[N, past] cache) => (x) {}")
+    (feeds,) = feeds_of(model, None, shapes={"seq": 1, "past": 40})
+    assert feeds["mask"].shape == (2, 41)
+
+
 def test_a_streaming_model_gets_one_chunk_and_one_state():
     model = parse("g (float[?, ?] input, float[2, ?, 8] state, int64 sr) => () {}")
     (feeds,) = feeds_of(model, None)

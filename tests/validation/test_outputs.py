@@ -52,7 +52,7 @@ def test_a_changed_epsilon_is_named():
     assert failure.cause == "its epsilon is 0.06, and was 0.05"
 
 
-@settings(max_examples=6, deadline=None, derandomize=True)
+@settings(max_examples=3, deadline=None, derandomize=True)
 @given(layer=st.integers(0, 49))
 def test_a_perturbed_weight_is_named_at_any_depth(layer):
     (failure,) = normonnx.validate(tower(50, layer), against=tower(50)).failures

@@ -66,7 +66,7 @@ def test_the_caller_keeps_openvinos_converter():
     """A stand-in takes the place of the converter, which would report being imported."""
     script = (
         "import sys, types, normonnx\n"
-        "normonnx.validate(normonnx.export('rms', (2, 4)), runtimes='openvino')\n"
+        "normonnx.validate(normonnx.export('layer', (2, 4)), runtimes='openvino')\n"
         "sys.modules['openvino.tools.ovc'] = types.SimpleNamespace(convert_model=print)\n"
         "from openvino import convert_model\n"
         "assert convert_model is print"
@@ -78,13 +78,13 @@ def test_the_caller_keeps_openvinos_converter():
 def test_a_missing_runtime_says_what_to_install(runtime, monkeypatch):
     monkeypatch.setitem(sys.modules, runtime, None)
     with pytest.raises(normonnx.RuntimeUnavailableError, match=f"pip install {runtime}"):
-        normonnx.validate(normonnx.export("rms", (2, 4)), runtimes=runtime)
+        normonnx.validate(normonnx.export("layer", (2, 4)), runtimes=runtime)
 
 
 def test_cuda_never_falls_back_to_the_cpu(monkeypatch):
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
     with pytest.raises(normonnx.RuntimeUnavailableError, match="onnxruntime-gpu"):
-        normonnx.validate(normonnx.export("rms", (2, 4)), runtimes="ort-cuda")
+        normonnx.validate(normonnx.export("layer", (2, 4)), runtimes="ort-cuda")
 
 
 @pytest.mark.parametrize("runtime", ["ort-cpu", *EXTRAS])
@@ -92,7 +92,7 @@ def test_no_telemetry(runtime, tmp_path):
     """Both ONNX Runtime and OpenVINO begin by writing an id into the home folder."""
     script = (
         "import sys, normonnx\n"
-        f"assert normonnx.validate(normonnx.export('rms', (2, 4)), runtimes='{runtime}')\n"
+        f"assert normonnx.validate(normonnx.export('layer', (2, 4)), runtimes='{runtime}')\n"
         "assert 'openvino_telemetry' not in sys.modules"
     )
     kept = {name: value for name, value in os.environ.items() if name.startswith("NORMONNX")}
@@ -103,7 +103,7 @@ def test_no_telemetry(runtime, tmp_path):
 
 def test_a_model_whose_external_data_was_embedded_again(tmp_path):
     """onnx then writes data_location out, after the data."""
-    onnx.save(normonnx.export("rms", (2, 512)), tmp_path / "a.onnx", save_as_external_data=True)
+    onnx.save(normonnx.export("layer", (2, 512)), tmp_path / "a.onnx", save_as_external_data=True)
     onnx.save(onnx.load(tmp_path / "a.onnx"), tmp_path / "b.onnx")
     assert normonnx.validate(tmp_path / "b.onnx").passed
 
