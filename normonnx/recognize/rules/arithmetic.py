@@ -1,0 +1,76 @@
+"""Rules for the ops that work element by element."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from normonnx.graph.nodes import Node
+from normonnx.recognize import layout as layouts
+from normonnx.recognize.algebra import (
+    Mean,
+    NoMeaning,
+    Polynomial,
+)
+from normonnx.recognize.trace import Meaning, Rule, Trace
+
+Operation = Callable[[Polynomial, Polynomial], Polynomial]
+
+
+def combine(operation: Operation, left: Meaning, right: Meaning) -> Meaning:
+    layout = layouts.broadcast(left.layout, right.layout)
+    if layout is None:
+        raise NoMeaning("a statistic is broadcast across other axes than it was taken over")
+    return Meaning(operation(left.polynomial, right.polynomial), layout)
+
+
+def binary(operation: Operation) -> Rule:
+    def rule(trace: Trace, node: Node) -> Meaning:
+        traced = next(trace.meanings[value] for value in node.inputs if value in trace.meanings)
+        others = [v for v in node.inputs if v not in trace.meanings and not v.is_constant]
+        is_raw = traced.polynomial.atoms == trace.meanings[trace.root].polynomial.atoms
+        # A residual stream would be followed for as long as it goes on.
+        if others and is_raw and operation in (operator.add, operator.sub):
+            raise NoMeaning("another tensor is added to its input")
+        result, *rest = (trace.operand(value, traced.layout) for value in node.inputs)
+        if node.op == "Div" and all(isinstance(a, Mean) for a in result.polynomial.atoms):
+            # TensorFlow keeps one count for each statistic.
+            counts = trace.graph.constants.get(node.inputs[1])
+            if counts is not None and counts.size > 1 and counts.min() == counts.max():
+                rest = [Meaning(Polynomial.of(counts.flat[0]), rest[0].layout)]
+        for other in rest:
+            result = combine(operation, result, other)
+        return result
+
+    return rule
+
+
+def elementwise(function: Callable[[Polynomial], Polynomial]) -> Rule:
+    def rule(trace: Trace, node: Node) -> Meaning:
+        polynomial, layout = trace.first(node)
+        return Meaning(function(polynomial), layout)
+
+    return rule
+
+
+def power(trace: Trace, node: Node) -> Meaning:
+    base = trace.first(node)
+    exponent = trace.operand(node.inputs[1], base.layout)
+    if (number := exponent.polynomial.number()) is None:
+        raise NoMeaning("its exponent is not one constant")
+    return combine(lambda value, _: value**number, base, exponent)
+
+
+def chosen(trace: Trace, node: Node) -> Meaning:
+    """A Where whose condition is constant, as in TensorFlow's division that gives no NaN."""
+    condition = trace.graph.constants.get(node.inputs[0])
+    if condition is None or condition.any() != condition.all():
+        raise NoMeaning("it chooses between values with a Where")
+    traced = next(trace.meanings[value] for value in node.inputs if value in trace.meanings)
+    if_true, if_false = (trace.operand(value, traced.layout) for value in node.inputs[1:])
+    chosen = combine(lambda first, second: first if condition.all() else second, if_true, if_false)
+    return combine(
+        lambda first, _: first,
+        chosen,
+        Meaning(chosen.polynomial, trace.align(condition.shape, chosen.layout)),
+    )

@@ -1,0 +1,76 @@
+"""Rules for the ops that only rearrange a tensor."""
+
+from __future__ import annotations
+
+from normonnx.graph.arithmetic import listed
+from normonnx.graph.nodes import Node
+from normonnx.recognize import layout as layouts
+from normonnx.recognize.algebra import (
+    NoMeaning,
+)
+from normonnx.recognize.layout import Layout, Piece
+from normonnx.recognize.rules.reductions import (
+    chunks_of,
+)
+from normonnx.recognize.trace import NO_RANK, Meaning, Trace
+from normonnx.sizes import Dim, count, is_whole, ratio, resolve_reshape
+
+
+def view(trace: Trace, node: Node) -> Meaning:
+    meaning = trace.first(node)
+    if not trace.knows_rank:
+        raise NoMeaning(NO_RANK)
+    layout = _rearranged(trace, node, meaning.layout)
+    if layout is None or chunks_of(meaning.polynomial):
+        raise NoMeaning("a Reshape in it cuts across axes, or its sizes are not known")
+    return Meaning(meaning.polynomial, layout)
+
+
+def _rearranged(trace: Trace, node: Node, layout: Layout) -> Layout | None:
+    shape, attributes = layouts.sizes(layout), node.attributes
+    if node.op == "Transpose":
+        order = attributes.get("perm", range(len(layout))[::-1])
+        is_valid = sorted(order) == list(range(len(layout)))
+        return tuple(layout[axis] for axis in order) if is_valid else None
+    if node.op == "Flatten":
+        axis = attributes.get("axis", 1)
+        return layouts.reshaped(layout, (count(shape[:axis]), count(shape[axis:])))
+    if node.op in ("Squeeze", "Unsqueeze"):
+        axes = listed(attributes, "axes", trace.graph.constants.get(node.input(1)))
+        return _with_unit_axes(layout, axes, node.op == "Unsqueeze") if axes else None
+    target = trace.graph.constants.sizes(node.input(1))
+    if target is None or target.ndim != 1 or None in target.tolist():
+        return None
+    if node.op == "Expand":
+        layout = _repeated(layout, target.tolist())
+        return layouts.broadcast(layout, trace.align(tuple(target), layout))
+    dims = resolve_reshape(shape, target.tolist(), attributes.get("allowzero", 0))
+    # One size that is fixed here but not in the input can only be what the others leave over.
+    if None not in dims and 0 not in dims and count(dims) != count(shape):
+        for axis, dim in enumerate(dims):
+            whole = ratio(dim * count(shape), count(dims))
+            if isinstance(dim, int) and is_whole(whole) and whole in shape and whole != dim:
+                trace.implied[whole], dims[axis] = dim, whole
+                break
+    return layouts.reshaped(layout, dims)
+
+
+def _repeated(layout: Layout, target: list[Dim]) -> Layout:
+    """A statistic of groups, (..., groups, 1), may be repeated for each channel of its group."""
+    if len(layout) > 1 and layout[-2] and not layout[-1] and target[-1:] != [1]:
+        groups = layout[-2][-1]
+        within = Piece(groups.axis, 1, groups.stride)
+        if target[-1:] == [within.size] and not layouts.overlap([within], layouts.flat(layout)):
+            return (*layout[:-1], (within,))
+    return layout
+
+
+def _with_unit_axes(layout: Layout, axes: list[int], insert: bool) -> Layout | None:
+    rank = len(layout) + len(axes) * insert
+    chosen = {axis % rank for axis in axes if -rank <= axis < rank}
+    if len(chosen) != len(axes) or (not insert and any(layout[axis] for axis in chosen)):
+        return None
+    rest = iter(layout)
+    if insert:
+        return tuple(() if axis in chosen else next(rest) for axis in range(rank))
+    return tuple(pieces for axis, pieces in enumerate(layout) if axis not in chosen)
