@@ -15,15 +15,14 @@ from rich.console import Console
 
 from benchmarks.kernels import report, workloads
 from benchmarks.kernels.contenders import Contest, keep_freed_memory
-from benchmarks.kernels.workloads import Workload
+from benchmarks.kernels.workloads import Owner
 from normonnx.execute.library import instruction_set
 from normonnx.execute.timing import time_interleaved
 
 
-def measure(workload: Workload, threads: int, seconds: float, compiled: bool) -> report.Result:
-    contest = Contest(workload, threads)
+def measure(contest: Contest, seconds: float, compiled: bool) -> report.Result:
     timings = time_interleaved(contest.calls(compiled), seconds)
-    return report.Result(str(workload), timings, contest.spellings)
+    return report.Result(str(contest.workload), timings, contest.spellings)
 
 
 def machine() -> str:
@@ -36,7 +35,9 @@ def main(
     seed: Annotated[int, typer.Option(help="Of the drawn set.")] = 31,
     threads: Annotated[str, typer.Option(help="Thread counts.")] = "1,2",
     seconds: Annotated[float, typer.Option(help="Per contender and workload.")] = 0.2,
-    torch_compile: Annotated[bool, typer.Option(help="Add its column to the main set.")] = True,
+    inputs: Annotated[Owner, typer.Option(help="Who allocates them.")] = Owner.NUMPY,
+    outputs: Annotated[Owner, typer.Option(help="Who allocates them.")] = Owner.ORT,
+    torch_compile: Annotated[bool, typer.Option(help="Add its column to the main set.")] = False,
     output: Annotated[Path, typer.Option(help="For the JSON.")] = Path("build/kernels.json"),
     chart: Annotated[Path | None, typer.Option(help="For a chart of the main set.")] = None,
 ) -> None:
@@ -50,7 +51,7 @@ def main(
         compiled = torch_compile and name == "main"
         for count in map(int, threads.split(",")):
             found = results[name][count] = [
-                measure(w, count, seconds, compiled) for w in known[name]
+                measure(Contest(w, count, inputs, outputs), seconds, compiled) for w in known[name]
             ]
             console.print(f"Set: {name}. Threads: {count}. Machine: {machine()}.")
             console.print(report.table(found, with_mean=name != "apart"))

@@ -15,7 +15,7 @@ import torch
 
 import normonnx
 from benchmarks.kernels import models, pytorch
-from benchmarks.kernels.workloads import Workload
+from benchmarks.kernels.workloads import Owner, Workload
 from normonnx.execute.timing import time_interleaved
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its stub, which sends nothing.
@@ -46,9 +46,12 @@ class Contest:
 
     workload: Workload
     threads: int
+    input_owner: Owner
+    output_owner: Owner
 
     def __post_init__(self) -> None:
-        self.inputs, self.output = self.workload.inputs(), self.workload.buffer()
+        self.inputs = self.workload.inputs(self.input_owner)
+        self.output = self.workload.buffer(self.output_owner)
         self.spellings: dict[str, str] = {}
 
     def calls(self, with_compiled: bool) -> dict[str, Call]:

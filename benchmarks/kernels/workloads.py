@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import mmap
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
 import numpy as np
+import onnxruntime as ort
 
 from normonnx.choices import Kind
 from normonnx.kinds import KINDS
@@ -20,6 +21,13 @@ _TITLES = {
     "gelu": "GELU",
     "snake": "Snake",
 }
+
+
+class Owner(StrEnum):
+    """Who allocates a buffer. NumPy aligns to 16 bytes, and ONNX Runtime to 64."""
+
+    NUMPY = "numpy"
+    ORT = "ort"
 
 
 @dataclass(frozen=True)
@@ -39,18 +47,20 @@ class Workload:
         name += "" if self.dtype == "float32" else f", {self.dtype}"
         return f"{name} ({','.join(map(str, self.shape))})"
 
-    def inputs(self) -> dict[str, np.ndarray]:
+    def inputs(self, owner: Owner) -> dict[str, np.ndarray]:
         rng = np.random.default_rng(0)
-        arrays = {name: self.buffer() for name in ("x", "residual")[: 1 + self.residual]}
+        arrays = {name: self.buffer(owner) for name in ("x", "residual")[: 1 + self.residual]}
         for array in arrays.values():
             array[...] = rng.standard_normal(self.shape, np.float32)
         return arrays
 
-    def buffer(self) -> np.ndarray:
-        """Paged in, and aligned to a page: the offset between input and output affects timings."""
-        size = int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
-        raw = np.ones(size + mmap.PAGESIZE, np.uint8)
-        return raw[-raw.ctypes.data % mmap.PAGESIZE :][:size].view(self.dtype).reshape(self.shape)
+    def buffer(self, owner: Owner) -> np.ndarray:
+        """Paged in, and lying wherever its owner's allocator puts it."""
+        if owner is Owner.NUMPY:
+            return np.ones(self.shape, self.dtype)
+        array = ort.OrtValue.ortvalue_from_shape_and_type(self.shape, np.dtype(self.dtype)).numpy()
+        array.fill(1)
+        return array
 
     def parameters(self) -> dict[str, np.ndarray]:
         axis = 1 if self.channels_first else {"layer": -1, "rms": -1, "weight": 0}.get(self.kind, 1)
