@@ -4,14 +4,10 @@
 
 #include "common/c_api.h"
 #include "cpu/job.h"
+#include "cpu/traffic.h"
 
 namespace normonnx::cpu {
 namespace {
-
-// An output this large would leave the caches before it is read anyway.
-constexpr int64_t kMinStreamedBytes = 14 << 20;
-// Each partial vector is an ordinary store, which stalls the streamed ones around it.
-constexpr int64_t kMinStreamedOddRun = 2048;
 
 struct InstructionSet {
   const char* name;
@@ -70,15 +66,6 @@ size_t scratch_bytes(const Problem& problem) {
   return p.loop == Loop::Columns ? columns_scratch_bytes(p) : planes_scratch_bytes(p);
 }
 
-Traffic traffic_of(const Problem& p) {
-  if (p.is_blocked() || p.has_stage_after()) return Traffic::Cached;
-  const int64_t bytes = p.size() * p.element_bytes();
-  const int64_t run = p.loop == Loop::Rows ? p.middle : p.inner;
-  const bool can_stream = p.y != source_of(p) && reinterpret_cast<uintptr_t>(p.y) % 16 == 0 &&
-                          (run % 16 == 0 || run >= kMinStreamedOddRun);
-  return bytes >= kMinStreamedBytes && can_stream ? Traffic::Streamed : Traffic::Cached;
-}
-
 void run(const Problem& problem, const Resources& resources) {
   Problem p = vectorizable(problem);
   if (p.broadcast) {
@@ -88,8 +75,8 @@ void run(const Problem& problem, const Resources& resources) {
     p.residual = nullptr;
     p.broadcast = nullptr;
   }
-  const Traffic traffic = traffic_of(p);
-  const Job job{p, loops_for(p, traffic), resources, traffic};
+  const TrafficChoice choice(p);
+  const Job job{p, loops_for(p, choice.traffic()), resources, choice.traffic()};
   if (p.is_blocked()) return run_blocks(job);
   if (p.loop == Loop::Planes) return run_planes(job);
   if (p.loop == Loop::Rows) return run_spans(job);

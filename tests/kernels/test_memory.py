@@ -81,7 +81,8 @@ def test_outputs_that_are_streamed_past_the_caches(case, dtype):
     call = case.call(dtype)
     wanted = run_fenced(call, at_end=False)
     assert_matches(call, wanted)
-    for offset in (1, 4, 8):
+    # Enough calls for a trial of each way of writing.
+    for offset in (1, 4, 8, 0, 8):
         y = np.empty(call.x.size + offset, dtype)[offset:].reshape(case.shape)
         assert_same_bits(run_directly(call, [y]), wanted)
 
