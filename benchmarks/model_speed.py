@@ -1,35 +1,75 @@
-"""Times `normonnx.Session` against a stock session on the untouched file, model by model.
+"""Times `normonnx.Session` against stock ONNX Runtime, OpenVINO, and the model without its norms.
 
-Usage: python benchmarks/model_speed.py FOLDER [NAME]...    (models/build.py fills the folder)
+Usage: python -m benchmarks.model_speed FOLDER [NAME]...    (models/build.py fills the folder)
+
+The folder holds NAME.onnx with its feeds in NAME.npz. The twin of NETWORK_EXPORTER is
+NETWORK_free_ts, if that is there.
 """
 
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 import onnxruntime as ort
 
 import normonnx
+from benchmarks.runtimes import openvino_request, ort_options
+from normonnx.execute.ort import CPU
 from normonnx.execute.timing import time_interleaved
 
+_TWIN = "_free_ts"
+#: Each column is the first one's time over the second's.
+_RATIOS = {
+    "speed-up": ("stock", "ours"),
+    "speed-up over OpenVINO": ("openvino", "ours"),
+    "stock / twin": ("stock", "twin"),
+    "Session / twin": ("ours", "twin"),
+}
 
-def options(threads: int) -> ort.SessionOptions:
-    result = ort.SessionOptions()
-    result.intra_op_num_threads, result.log_severity_level = threads, 3
-    return result
 
-
-def compare(path: Path, threads: int, seconds: float) -> tuple[float, float]:
+def _calls(path: Path, threads: int, with_openvino: bool) -> dict[str, Callable[[], object]]:
     feeds = dict(np.load(path.with_suffix(".npz")))
-    calls = {
-        kind: partial(kind(path, options(threads), ["CPUExecutionProvider"]).run, None, feeds)
-        for kind in (ort.InferenceSession, normonnx.Session)
-    }
-    stock, ours = time_interleaved(calls, seconds, rounds=10).values()
-    return stock.median, ours.median
+
+    def call(kind: type[ort.InferenceSession], model: Path) -> Callable[[], object]:
+        return partial(kind(model, ort_options(threads), [CPU]).run, None, feeds)
+
+    calls = {"stock": call(ort.InferenceSession, path), "ours": call(normonnx.Session, path)}
+    twin = path.with_stem(path.stem.rpartition("_")[0] + _TWIN)
+    if twin.exists():
+        calls["twin"] = call(ort.InferenceSession, twin)
+    if with_openvino:
+        with suppress(RuntimeError):  # It cannot run every model. The cell stays empty.
+            infer = partial(openvino_request(path, threads).infer, feeds, share_inputs=True)
+            infer()
+            calls["openvino"] = infer
+    return calls
+
+
+def _print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_table(paths: list[Path], threads: int, seconds: float, with_openvino: bool) -> None:
+    _print_row(f"{threads} thread{'s' * (threads > 1)}", "stock ORT", *_RATIOS)
+    _print_row("---", *["--:"] * (1 + len(_RATIOS)))
+    columns: dict[str, list[float]] = {name: [] for name in _RATIOS}
+    for path in paths:
+        timings = time_interleaved(_calls(path, threads, with_openvino), seconds, rounds=8)
+        cells = dict.fromkeys(_RATIOS, "")
+        for name, (top, bottom) in _RATIOS.items():
+            if top in timings and bottom in timings:
+                columns[name].append(timings[top].median / timings[bottom].median)
+                cells[name] = f"{columns[name][-1]:.2f}×"
+        _print_row(path.stem, f"{timings['stock'].median * 1e3:.3g} ms", *cells.values())
+    means = (f"**{geometric_mean(each):.2f}×**" if each else "" for each in columns.values())
+    _print_row("**geometric mean**", "", *means)
+    print()
 
 
 def main() -> None:
@@ -37,15 +77,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--seconds", type=float, default=3.0, help="for each session")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each runtime and model")
+    parser.add_argument("--openvino", action=argparse.BooleanOptionalAction, default=True)
     given = parser.parse_args()
-    columns = "".join(f" stock, {n} thread{'s' * (n > 1)} | speed-up |" for n in given.threads)
-    print(f"| model |{columns}\n|---|{'--:|--:|' * len(given.threads)}")
-    for path in sorted(given.folder.glob("*.onnx")):
-        if not given.names or path.stem in given.names:
-            pairs = [compare(path, threads, given.seconds) for threads in given.threads]
-            cells = "".join(f" {a * 1e3:.3g} ms | {a / b:.2f}× |" for a, b in pairs)
-            print(f"| {path.stem} |{cells}", flush=True)
+    paths = [given.folder / f"{name}.onnx" for name in given.names]
+    paths = paths or [p for p in sorted(given.folder.glob("*.onnx")) if not p.stem.endswith(_TWIN)]
+    if not paths or not all(map(Path.exists, paths)):
+        parser.error(f"{given.folder} lacks the models; models/build.py writes them")
+    for threads in given.threads:
+        print_table(paths, threads, given.seconds, given.openvino)
 
 
 if __name__ == "__main__":

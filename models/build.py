@@ -1,6 +1,6 @@
 """Fills a folder with the benchmarks' models, each as NAME.onnx with its feeds in NAME.npz.
 
-Usage: python models/build.py FOLDER [NAME]...    (after `make setup-bench`)
+Usage: python models/build.py FOLDER [--twins] [NAME]...    (after `make setup-bench`)
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from networks import NETWORKS
+from networks import NETWORKS, TWINS
 from published import PUBLISHED
 
 from normonnx.graph.load import load
@@ -26,13 +26,14 @@ SHAPES: dict[str, dict] = {
 
 
 def main() -> None:
-    writers = PUBLISHED | NETWORKS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help=f"by default all of {', '.join(writers)}")
-    given = parser.parse_args()
+    parser.add_argument("names", nargs="*", help="by default all")
+    parser.add_argument("--twins", action="store_true", help="the networks with norm-free twins")
+    given = parser.parse_intermixed_args()
+    writers = TWINS if given.twins else PUBLISHED | NETWORKS
     if unknown := set(given.names) - writers.keys():
-        parser.error(f"no model is named {min(unknown)}")
+        parser.error(f"no model is named {min(unknown)}; choose from {', '.join(writers)}")
     given.folder.mkdir(parents=True, exist_ok=True)
     for name in given.names or writers:
         path = given.folder / f"{name}.onnx"

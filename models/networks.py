@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import diffusers
+import light
 import torch
 import transformers
 from torch import nn
@@ -71,6 +73,34 @@ def _unet() -> _Network:
     return _Network(_untrained(model), sample=torch.randn(1, 3, 64, 64), timestep=torch.tensor([1]))
 
 
+def _convnextv2() -> _Network:
+    config = transformers.ConvNextV2Config(hidden_sizes=[48, 96, 192, 384], depths=[2, 2, 6, 2])
+    return _vision(_untrained(transformers.ConvNextV2Model(config)))
+
+
+def _light(build: Callable[[], nn.Module], *shape: int) -> Callable[[], _Network]:
+    return lambda: _Network(_InTuple(_untrained(build())), x=torch.randn(shape))
+
+
+class _InTuple(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor]:
+        return (super().forward(x),)
+
+
+class _NoNorm(nn.Module):
+    def forward(self, x: torch.Tensor, *_: object) -> torch.Tensor:
+        return x
+
+
+def _twin(build: Callable[[], _Network]) -> _Network:
+    """The network with its norms deleted. It computes something else, and shows what they cost."""
+    network = build()
+    for name, layer in list(network.named_modules()):
+        if re.search("Norm|GRN", type(layer).__name__):
+            network.set_submodule(name, getattr(layer, "activation", _NoNorm()))
+    return network
+
+
 def _write(build: Callable[[], _Network], options: dict[str, Any], path: Path) -> None:
     torch.manual_seed(0)
     network = build().eval()
@@ -91,3 +121,22 @@ NETWORKS: dict[str, Callable[[Path], None]] = {
     )
     for exporter in exporters
 }
+
+_IMAGE, _SOUND = (1, 3, 224, 224), (1, 1, 16_000)
+_WITH_TWINS = {
+    "bit": partial(_classifier, "bit"),
+    "convnextv2": _convnextv2,
+    "unet": _unet,
+    "codec_group": _light(light.codec_group, *_SOUND),
+    "decoder_l2": _light(light.decoder_l2, *_IMAGE),
+    "mobilenet_group": _light(light.mobilenet_group, *_IMAGE),
+    "resnet_group": _light(light.resnet_group, *_IMAGE),
+    "restorer_layer": _light(light.restorer_layer, *_IMAGE),
+    "separator_group": _light(light.separator_group, *_SOUND),
+    "unet_instance": _light(light.unet_instance, *_IMAGE),
+}
+#: Each of these as NAME_dy, and its twin as NAME_free_ts.
+TWINS: dict[str, Callable[[Path], None]] = {}
+for _name, _build in _WITH_TWINS.items():
+    TWINS[f"{_name}_dy"] = partial(_write, _build, _OPTIONS["dy"])
+    TWINS[f"{_name}_free_ts"] = partial(_write, partial(_twin, _build), _OPTIONS["ts"])

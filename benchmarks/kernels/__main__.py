@@ -32,7 +32,7 @@ def machine() -> str:
 
 def main(
     sets: Annotated[str, typer.Option(help="Sets of workloads.")] = "main,drawn,apart",
-    seed: Annotated[int, typer.Option(help="Of the drawn set.")] = 31,
+    seed: Annotated[int, typer.Option(help="Of the drawn set.")] = 47,
     threads: Annotated[str, typer.Option(help="Thread counts.")] = "1,2",
     seconds: Annotated[float, typer.Option(help="Per contender and workload.")] = 0.2,
     inputs: Annotated[Owner, typer.Option(help="Who allocates them.")] = Owner.NUMPY,
@@ -55,6 +55,7 @@ def main(
             ]
             console.print(f"Set: {name}. Threads: {count}. Machine: {machine()}.")
             console.print(report.table(found, with_mean=name != "apart"))
+    console.print(report.summary({name: results[name] for name in chosen if name != "apart"}))
     versions = {name: version(name) for name in ("normonnx", "onnxruntime", "openvino", "torch")}
     record = {"machine": machine(), "versions": versions, "results": results}
     output.parent.mkdir(parents=True, exist_ok=True)

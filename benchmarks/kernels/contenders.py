@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +15,11 @@ import torch
 import normonnx
 from benchmarks.kernels import models, pytorch
 from benchmarks.kernels.workloads import Owner, Workload
+from benchmarks.runtimes import openvino_request, ort_options
+from normonnx.execute.runners import import_openvino
 from normonnx.execute.timing import time_interleaved
 
-sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its stub, which sends nothing.
-import openvino as ov  # noqa: E402
+ov = import_openvino()
 
 Call = Callable[[], object]
 
@@ -86,9 +86,7 @@ class Contest:
         return calls[self.spellings[runtime]]
 
     def _in_ort(self, model: onnx.ModelProto) -> Call:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = self.threads
-        options.log_severity_level = 3
+        options = ort_options(self.threads)
         options.register_custom_ops_library(normonnx.library_path())
         session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         binding = session.io_binding()
@@ -98,15 +96,7 @@ class Contest:
         return partial(session.run_with_iobinding, binding)
 
     def _in_openvino(self, model: onnx.ModelProto) -> Call:
-        core = ov.Core()
-        settings = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": "f32",
-            "INFERENCE_NUM_THREADS": self.threads,
-            "ENABLE_CPU_PINNING": False,
-        }
-        compiled = core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)
-        request = compiled.create_infer_request()
+        request = openvino_request(model.SerializeToString(), self.threads)
         for name, array in self.inputs.items():
             request.set_tensor(name, ov.Tensor(array, shared_memory=True))
         request.set_output_tensor(ov.Tensor(self.output, shared_memory=True))

@@ -29,7 +29,7 @@ def spellings(workload: Workload) -> Iterator[tuple[str, onnx.ModelProto]]:
     models = {"op": _export(workload, "op"), "arithmetic": _export(workload, "subgraph")}
     if workload.kind == "group":
         models["instance norm of groups"] = _export(workload, "op", opset=_EXPORTER_OPSET)
-    if workload.channels_first:
+    if workload.channels_first and workload.kind == "layer":
         models["op"] = _between_transposes(workload)
     for name, model in models.items():
         if workload.residual:

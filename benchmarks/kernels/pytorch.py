@@ -52,6 +52,14 @@ def _norm(
             )
         case "rms":
             return lambda x: torch.rms_norm(x, p.scale.shape, p.scale, _EPSILON)
+        case "l2":
+            axis = 1 if workload.channels_first else -1
+            scale = p.scale.view(per_channel) if workload.channels_first else p.scale
+            return lambda x: functional.normalize(x, dim=axis).mul_(scale)
+        case "global-response":
+            return lambda x: _global_response(
+                x, p.scale.view(per_channel), p.bias.view(per_channel)
+            )
         case "batch":
             return lambda x: functional.batch_norm(x, None, None, p.scale, p.bias, training=True)
         case "mean-only":
@@ -65,6 +73,11 @@ def _norm(
                 torch.group_norm(x, len(instance), instance)
             )
     return lambda x: _switchable(x, p)
+
+
+def _global_response(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    lengths = torch.linalg.vector_norm(x, dim=(2, 3), keepdim=True)
+    return torch.addcmul(bias, x, scale * lengths / (lengths.mean(1, keepdim=True) + 1e-6) + 1)
 
 
 def _switchable(x: Tensor, p: SimpleNamespace) -> Tensor:

@@ -48,6 +48,18 @@ def table(results: list[Result], with_mean: bool) -> Table:
     return shown
 
 
+def summary(results: dict[str, dict[int, list[Result]]]) -> Table:
+    shown = Table("set", box=box.MARKDOWN)
+    for heading in ("threads", "vs fastest peer", "vs ORT", "worst shape, vs fastest peer"):
+        shown.add_column(heading, justify="right")
+    for name, by_threads in results.items():
+        for threads, found in by_threads.items():
+            worst = min(result.speedup(*PEERS) for result in found)
+            ratios = mean_speedup(found, *PEERS), mean_speedup(found, ORT), worst
+            shown.add_row(name, str(threads), *(f"{ratio:.2f}×" for ratio in ratios))
+    return shown
+
+
 def draw(results_by_threads: dict[int, list[Result]], machine: str, path: Path) -> None:
     figure = Figure(figsize=(10, 5.6), layout="constrained")
     panels = figure.subplots(1, len(results_by_threads), sharex=True, sharey=True, squeeze=False)[0]

@@ -14,6 +14,7 @@ from normonnx.kinds import KINDS
 _TITLES = {
     "batch": "BatchStatsNorm",
     "batch-instance": "BatchInstanceNorm",
+    "global-response": "GlobalResponseNorm",
     "mean-only": "MeanOnlyBatchNorm",
     "rms": "RMSNorm",
     "relu": "ReLU",
@@ -21,6 +22,9 @@ _TITLES = {
     "gelu": "GELU",
     "snake": "Snake",
 }
+
+
+_PARAMETER_AXES = {"layer": -1, "rms": -1, "l2": -1, "weight": 0}
 
 
 class Owner(StrEnum):
@@ -63,7 +67,7 @@ class Workload:
         return array
 
     def parameters(self) -> dict[str, np.ndarray]:
-        axis = 1 if self.channels_first else {"layer": -1, "rms": -1, "weight": 0}.get(self.kind, 1)
+        axis = 1 if self.channels_first else _PARAMETER_AXES.get(self.kind, 1)
         names = KINDS[Kind(self.kind)].parameters + ("frequency",) * (self.activation == "snake")
         rng = np.random.default_rng(1)
         sizes = {name: 3 if name.endswith("_logits") else self.shape[axis] for name in names}
@@ -94,6 +98,9 @@ _APART = [
     Workload("batch", (8, 64, 56, 56)),
     Workload("mean-only", (8, 64, 56, 56)),
     Workload("weight", (512, 512, 3, 3)),
+    Workload("l2", (512, 768)),
+    Workload("l2", (1, 128, 64, 64), "silu", channels_first=True),
+    Workload("global-response", (1, 512, 28, 28)),
     Workload("layer", (128, 384), residual=True),
     Workload("layer", (512, 768), residual=True),
     Workload("instance", (1, 128, 12001), "snake"),

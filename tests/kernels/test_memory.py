@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,8 +12,6 @@ import pytest
 from kernels.cases import DTYPES, SHAPES, Case, assert_matches
 from kernels.runners import last_task_first, run_directly
 
-LIBC = ctypes.CDLL(None)
-LIBC.mmap.restype = ctypes.c_ssize_t
 MAP_FIXED = 0x10
 
 PIPELINED = [
@@ -28,6 +27,15 @@ PIPELINED = [
 ]
 
 
+@cache
+def libc():
+    if os.name != "posix":
+        pytest.skip("needs mprotect")
+    library = ctypes.CDLL(None)
+    library.mmap.restype = ctypes.c_ssize_t
+    return library
+
+
 def assert_same_bits(got, wanted):
     assert [array.tobytes() for array in got] == [array.tobytes() for array in wanted]
 
@@ -38,7 +46,7 @@ def fenced(array, at_end):
     size = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for fence in (0, page + size):
-        assert LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + fence), page, 0) == 0
+        assert libc().mprotect(ctypes.c_void_p(memory.ctypes.data + fence), page, 0) == 0
     start = page + (size - array.nbytes) * at_end
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
@@ -95,7 +103,7 @@ def repeating_memory(block, count):
         for address in range(memory.ctypes.data, memory[-block:].ctypes.data, block):
             flags = (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED)
             where = (ctypes.c_void_p(address), ctypes.c_size_t(block))
-            assert LIBC.mmap(*where, *flags, file.fileno(), ctypes.c_long(0)) == address
+            assert libc().mmap(*where, *flags, file.fileno(), ctypes.c_long(0)) == address
     return memory
 
 
