@@ -41,6 +41,10 @@ NORMS = {
     "layer": "{y}m = ReduceMean<axes=[1]>({x}) {y}d = Sub({x}, {y}m) "
     + OVER_CHANNELS.replace("{d}", "{y}d")
     + "{y}w = Mul({y}u, scale) {y} = Add({y}w, bias)",
+    "batch statistics": "{y}m = ReduceMean<axes=[0,2,3]>({x}) {y}d = Sub({x}, {y}m) "
+    + OVER_CHANNELS.replace("{d}", "{y}d").replace("[1]", "[0,2,3]")
+    + "{y} = Mul({y}u, scale)",
+    "l2": "{y}n = ReduceL2<axes=[1]>({x}) {y}f = Max({y}n, epsilon) {y} = Div({x}, {y}f)",
     "rms": OVER_CHANNELS.replace("{d}", "{x}") + "{y} = Mul({y}u, scale)",
 }
 
@@ -135,6 +139,43 @@ def test_parameters_that_are_computed_from_blocked_tensors():
     body = """m = Conv(a, mixing) style = GlobalAveragePool(m)
         n = InstanceNormalization(a, ones, zeros) s = Mul(n, style) z = Add(s, style)"""
     assert ran(network(body, groups=32))["SessionNorm"] == 1
+
+
+def test_a_shape_that_is_read_inside_an_activation():
+    body = (
+        step(NORMS, "instance", "a", "b") + "c = Add(b, a) " + step(ACTIVATIONS, "silu", "c", "d")
+    )
+    ran(network(body + "size = Shape(d1) z = Expand(d, size)", shape="N,3,9,10"))
+
+
+def test_a_norm_in_a_branch():
+    inner = step(ACTIVATIONS, "elu", "a", "b") + step(NORMS, "instance", "b", "c") + "d = Elu(c)"
+    body = f"""z = If<then_branch = yes () => (float[?,?,?,?] d) {{ {inner} }},
+        else_branch = no () => (float[?,?,?,?] e) {{ e = Relu(a) }}>(choice)"""
+    model = network(body, inputs=", bool choice")
+    counts = ran(model, {"x": noise(2, 3, 9, 10), "choice": np.array(True)})
+    assert (counts["SessionNorm"], counts["Elu"]) == (1, 0)
+
+
+@pytest.mark.parametrize("ir_version", [3, 8])
+def test_the_interface_is_that_of_a_stock_session(ir_version):
+    model = network(block("group"), shape="N,3,H,10", outputs="float[N,8,H,10] y")
+    model.ir_version, model.producer_name, model.doc_string = ir_version, "maker", "text"
+    model.metadata_props.add(key="labels", value="a, b")
+    # Before IR version 4 every initializer is an input. From then on, such a one can be fed.
+    for tensor in model.graph.initializer if ir_version < 4 else model.graph.initializer[3:4]:
+        info = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        model.graph.input.append(info)
+
+    def interface(session):
+        ends = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
+        meta = session.get_modelmeta()
+        texts = meta.producer_name, meta.graph_name, meta.description, meta.custom_metadata_map
+        return [[str(each) for each in end] for end in ends], texts
+
+    stock = ort.InferenceSession(model.SerializeToString())
+    assert interface(normonnx.Session(model)) == interface(stock)
+    assert ran(model, {"x": noise(2, 3, 9, 10)})["ReorderOutput"] <= 1
 
 
 def test_a_transpose_is_not_pushed_through_a_norm():

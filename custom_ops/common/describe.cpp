@@ -274,9 +274,7 @@ void describe_stages(Fusion& fusion, const Op& op, const Tensor& x, const Tensor
 
 FusionSettings add_fusion(Op& op, const NormonnxFusion& settings) {
   const Fusion fusion{settings.block, stage_of(settings.before), stage_of(settings.after)};
-  for (const Norm norm : {Norm::Batch, Norm::MeanOnly, Norm::BatchStats, Norm::Weight}) {
-    if (op.norm == norm) refuse("only a norm within a sample takes stages or blocks");
-  }
+  if (op.norm == Norm::Weight) refuse("a weight takes neither stages nor blocks");
   if (fusion.block != 0 && fusion.block != 8 && fusion.block != 16)
     refuse("block must be 0, 8 or 16");
   const bool has_blocked_form = !op.has(kChannelsLast) && !op.has(kResidual) &&

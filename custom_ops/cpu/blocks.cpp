@@ -41,32 +41,40 @@ void run_positions(const Job& job) {
   });
 }
 
-// Norms with one map per channel. A section is neighbouring blocks of one sample that share no
-// statistics with the others, so it is written while it is still in the cache. It is cut into
-// cells, which are measured apart: a band of the positions of one block, or several small blocks.
+// Neighbouring blocks that share no statistics with any others. They belong to one sample, or with
+// batch statistics to that and all later ones.
+struct Section {
+  int64_t sample, first_block, blocks;
+};
+
+// Norms with one map per channel. A section is written while it is still in the cache. It is cut
+// into cells, which are measured apart: a band of the positions of one block, or several small
+// blocks.
 class BlockedPlanes {
  public:
   explicit BlockedPlanes(const Problem& p)
       : p_(p),
         block_(p.fusion->block),
         blocks_(ceil_div(p.middle, block_)),
+        samples_(p.norm == Norm::BatchStats ? p.outer : 1),
         band_rows_(std::max(kTaskSize / block_, ceil_div(p.inner, kMaxBands))),
         bands_(ceil_div(p.inner, band_rows_)),
         cell_blocks_(std::min(how_many(kHotSize, p.inner * block_), Tile::kCapacity / block_)),
         section_blocks_(blocks_per_section()) {}
 
   size_t scratch_bytes() const {
-    return p_.outer * blocks_ * block_ * (bands_ * sizeof(Moments<double>) + sizeof(Affine<float>));
+    return planes() * (bands_ * sizeof(Moments<double>) + sizeof(Affine<float>));
   }
 
   void run(const Job& job) const {
-    const int64_t per_sample = ceil_div(blocks_, section_blocks_), sections = p_.outer * per_sample;
-    const int64_t size = section_blocks_ * block_ * p_.inner;
+    const int64_t per_sample = ceil_div(blocks_, section_blocks_);
+    const int64_t sections = p_.outer / samples_ * per_sample;
+    const int64_t size = samples_ * section_blocks_ * block_ * p_.inner;
     const auto run_sections = [&](const Job& worker, int64_t first, int64_t count) {
       for (int64_t i = first; i < first + count; ++i) {
         const int64_t first_block = i % per_sample * section_blocks_;
-        run_section(worker, i / per_sample, first_block,
-                    std::min(section_blocks_, blocks_ - first_block));
+        const int64_t blocks = std::min(section_blocks_, blocks_ - first_block);
+        run_section(worker, {i / per_sample, first_block, blocks});
       }
     };
     if (should_share_spans(sections, size)) return run_sections(job, 0, sections);
@@ -77,45 +85,57 @@ class BlockedPlanes {
   }
 
  private:
+  // With the padding.
+  int64_t planes() const { return p_.outer * blocks_ * block_; }
+
+  int64_t first_plane(const Section& section) const {
+    return (section.sample * blocks_ + section.first_block) * block_;
+  }
+
   int64_t blocks_per_section() const {
     if (p_.has_layer_term()) return blocks_;
     const int64_t fewest = std::lcm(p_.group_size, block_) / block_;
     return std::min(blocks_, fewest * how_many(kHotSize, fewest * block_ * p_.inner));
   }
 
-  void run_section(const Job& job, int64_t n, int64_t first_block, int64_t blocks) const {
-    const int64_t width = blocks * block_, channel = first_block * block_;
+  void run_section(const Job& job, const Section& section) const {
+    const int64_t width = section.blocks * block_, channel = section.first_block * block_;
     const int64_t channels = std::min(width, p_.middle - channel);
-    const int64_t entries = p_.outer * blocks_ * block_, entry = n * blocks_ * block_ + channel;
     auto* const all_moments = static_cast<Moments<double>*>(job.resources.scratch);
-    auto* const moments = all_moments + entry * bands_;
-    auto* const maps = reinterpret_cast<Affine<float>*>(all_moments + entries * bands_) + entry;
+    auto* const all_maps = reinterpret_cast<Affine<float>*>(all_moments + planes() * bands_);
+    auto* const moments = all_moments + first_plane(section) * samples_ * bands_;
+    auto* const maps = all_maps + first_plane(section);
 
-    // Calls visit(band, column, runs), where `column` counts channels from the section's first.
-    const auto for_cells = [&](auto visit) {
-      const int64_t per_task =
-          how_many(kTaskSize, cell_blocks_ * std::min(band_rows_, p_.inner) * block_);
-      job.parallel(
-          ceil_div(blocks, cell_blocks_) * bands_, per_task, [&](int64_t first, int64_t count) {
-            for (int64_t i = first; i < first + count; ++i) {
-              const int64_t from = i / bands_ * cell_blocks_, band = i % bands_,
-                            row = band * band_rows_;
-              const int64_t start = (entry + from * block_) * p_.inner + row * block_;
-              visit(band, from * block_,
-                    Block{start, std::min(cell_blocks_, blocks - from),
-                          std::min(band_rows_, p_.inner - row) * block_, p_.inner * block_});
-            }
-          });
-    };
-    for_cells([&](int64_t band, int64_t column, const Block& runs) {
-      measure(job, runs, moments + band * width + column);
-    });
-    merge_bands(moments, bands_, width);
-    map_channels(p_, n, channel, channels, moments, maps);
+    if (!p_.has_stored_statistics()) {
+      for_cells(job, section, [&](int64_t band, int64_t column, const Block& runs) {
+        measure(job, runs, moments + band * width + column);
+      });
+      merge_bands(moments, samples_ * bands_, width);
+    }
+    map_channels(p_, section.sample, channel, channels, moments, maps);
     std::fill(maps + channels, maps + width, Affine<float>{});
     const int64_t size = width * p_.inner;
-    for_cells([&](int64_t, int64_t column, const Block& runs) {
+    for_cells(job, section, [&](int64_t, int64_t column, const Block& runs) {
+      if (p_.has_stored_statistics()) job.before(runs);
       write(job, runs, maps + column, size <= kMaxPrefetchedSection ? size : 0);
+    });
+  }
+
+  // Calls visit(band, column, runs). Bands are counted on through the section's samples, and
+  // `column` counts channels from its first.
+  template <class Visit>
+  void for_cells(const Job& job, const Section& section, Visit visit) const {
+    const int64_t bands = samples_ * bands_, cells = ceil_div(section.blocks, cell_blocks_) * bands;
+    const int64_t cell_size = cell_blocks_ * std::min(band_rows_, p_.inner) * block_;
+    job.parallel(cells, how_many(kTaskSize, cell_size), [&](int64_t first, int64_t count) {
+      for (int64_t i = first; i < first + count; ++i) {
+        const int64_t from = i / bands * cell_blocks_, band = i % bands;
+        const int64_t plane = first_plane(section) + (band / bands_ * blocks_ + from) * block_;
+        const int64_t row = band % bands_ * band_rows_, rows = std::min(band_rows_, p_.inner - row);
+        const int64_t blocks = std::min(cell_blocks_, section.blocks - from);
+        visit(band, from * block_,
+              Block{plane * p_.inner + row * block_, blocks, rows * block_, p_.inner * block_});
+      }
     });
   }
 
@@ -142,7 +162,8 @@ class BlockedPlanes {
 
   const Problem& p_;
   const int64_t block_;
-  const int64_t blocks_;  // Of one sample.
+  const int64_t blocks_;   // Of one sample.
+  const int64_t samples_;  // Of one section.
   const int64_t band_rows_;
   const int64_t bands_;
   const int64_t cell_blocks_;

@@ -79,6 +79,7 @@ class ChannelsLast {
         }
       });
       for_bands(job, sample, samples, [&](int64_t band, int64_t column, const Block& block) {
+        if (p_.has_stored_statistics()) job.before(block);
         write_strip(job, block, maps + band / bands_ * p_.inner + column);
       });
     });

@@ -49,6 +49,7 @@ Loops loops_for(const Problem& p, Traffic traffic) {
 // Planes of one element would fill one lane. Where samples share their maps, (N, C, 1) is the
 // channels-last (1, N, C).
 Problem vectorizable(Problem p) {
+  if (p.is_blocked()) return p;
   const bool shares_maps =
       p.has_stored_statistics() || p.norm == Norm::BatchStats || p.norm == Norm::Weight;
   if (p.loop == Loop::Planes && p.inner == 1 && shares_maps && p.activation != Activation::Snake) {

@@ -40,7 +40,9 @@ void write_elements(const Job& job, int64_t start, int64_t length, MapOf map_of)
     const int64_t part = std::min(end, (plane + 1) * p.inner) - start, c = plane % p.middle;
     Tile tile;
     tile.set(0, map_of(plane / p.middle, c));
-    job.loops.write_planes(p, {start, 1, part, part}, tile, c, job.traffic);
+    const Block piece{start, 1, part, part};
+    job.loops.write_planes(p, piece, tile, c, job.traffic);
+    job.after(piece);
     start += part;
   }
 }
@@ -60,6 +62,7 @@ void measure_planes(const Job& job, int64_t first, int64_t count, Found found) {
 
 void run_stored_statistics(const Job& job) {
   job.parallel(job.p.size(), kTaskSize, [&](int64_t start, int64_t length) {
+    job.before({start, 1, length, length});
     write_elements(job, start, length,
                    [&](int64_t n, int64_t c) { return channel_affine<float>(job.p, n, c, {}); });
   });
@@ -86,6 +89,7 @@ void run_across_samples(const Job& job) {
     for (int64_t n = 0; n < p.outer; ++n) {
       const Block planes{(n * p.middle + first) * p.inner, count, p.inner, p.inner};
       job.loops.write_planes(p, planes, tile, first, job.traffic);
+      job.after(planes);
     }
   });
 }

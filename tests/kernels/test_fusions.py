@@ -16,7 +16,13 @@ from kernels.test_memory import assert_same_bits, run_fenced
 CHANNELS = {"axes": [1]}
 OVER_CHANNELS = ["LayerNorm", "RMSNorm", "L2Norm", "GuardedLayerNorm"]
 PLANES = ["InstanceNorm", "AdaIN", "GroupNorm", "GuardedGroupNorm", "BatchInstanceNorm"]
-PLANES += ["SwitchableNorm", "GlobalResponseNorm"]
+PLANES += [
+    "SwitchableNorm",
+    "GlobalResponseNorm",
+    "BatchNorm",
+    "BatchStatsNorm",
+    "MeanOnlyBatchNorm",
+]
 
 # One case for each schedule.
 PLAIN = [
@@ -29,6 +35,10 @@ PLAIN = [
     Case("GlobalResponseNorm", (2, 20, 49)),
     Case("ChannelsLastGlobalResponseNorm", (2, 1100, 37)),
     Case("ChannelsLastGroupNorm", (2, 9, 600), attributes={"num_groups": 3}),
+    Case("BatchNorm", (2, 9, 5001)),
+    Case("BatchNorm", (300, 70)),
+    Case("BatchStatsNorm", (3, 9, 501)),
+    Case("BatchStatsNorm", (300, 70)),
     Case("L2Norm", (2, 20, 700), attributes=CHANNELS),
     Case("LayerNorm", (1, 1100, 19), attributes=CHANNELS),
 ]
@@ -43,6 +53,9 @@ BLOCKED = [
     Case("LayerNorm", (2, 4, 1, 1), attributes=CHANNELS),
     Case("LayerNorm", (3, 32, 5, 5), "", CHANNELS, {"scale": (3, 32, 1, 1), "bias": (3, 1, 1, 1)}),
     Case("L2Norm", (1, 528, 9, 9), "Silu", CHANNELS, {"scale": ()}),
+    Case("BatchNorm", (2, 44, 50, 50), "Silu"),
+    Case("BatchStatsNorm", (5, 20, 50, 50)),
+    Case("BatchStatsNorm", (7, 300, 1, 1)),
 ]
 STAGED = [Fused(case, 0, "PRelu", "PRelu", True, True) for case in PLAIN]
 STAGED += [Fused(c, block, "PRelu", "PRelu", False, True) for c in BLOCKED for block in (8, 16)]
@@ -121,7 +134,7 @@ def test_blocked_data_far_from_zero_and_from_its_first_values(run, case, block):
         (Fused(BLOCKED[0]), {"after_adds": 1}, "takes 4 inputs"),
         (Fused(Case("LayerNorm", (1, 8, 2, 2)), 8), {}, r"axes must be \[1\]"),
         (Fused(Case("ChannelsLastGroupNorm", (1, 8, 2, 2)), 8), {}, "no kernel for the blocked"),
-        (Fused(Case("BatchNorm", (1, 8, 2, 2))), {}, "within a sample"),
+        (Fused(Case("WeightNorm", (1, 8, 2, 2))), {}, "neither stages nor blocks"),
         (Fused(Case("AddRMSNorm", (2, 8)), before="Relu"), {}, "the sum takes no activation"),
     ],
 )

@@ -66,7 +66,9 @@ def _activations(graph: Graph, x: Value) -> Iterator[Found]:
         return
     for each in activations_of(graph, x, scope):
         keeps_layout = all(node.op in _CURVES | _ARITHMETIC for node in each.nodes)
-        if each.parameters or not keeps_layout or each.output.rank != x.rank:
+        # A Shape node that reads an inner result would keep the old nodes alive.
+        is_closed = all(node.output.readers.keys() <= {*each.nodes} for node in each.nodes[:-1])
+        if each.parameters or not (keeps_layout and is_closed) or each.output.rank != x.rank:
             continue
         name = each.name.title().replace("-", "")
         stage = _HARD_SWISH if each.name == HARD_SWISH else Stage(None, name, float(each.alpha))

@@ -43,10 +43,9 @@ NO_STAGE = Stage()
 
 
 def op_of(node: Node) -> ops.CustomOp | None:
-    """The node's custom op, if its kernel takes stages."""
+    """The node's custom op, unless that normalizes a weight."""
     op = ops.OPS.get(node.proto.op_type) if node.proto.domain == ops.DOMAIN else None
-    is_within_sample = op is not None and KINDS[op.kind].over not in (Over.BATCH, Over.REST)
-    return op if is_within_sample else None
+    return op if op and KINDS[op.kind].over is not Over.REST else None
 
 
 def session_node(
