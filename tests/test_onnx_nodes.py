@@ -15,7 +15,7 @@ from normonnx.execute.ort import newest_opset
 NAMES = re.compile(r"test_(batchnorm|instancenorm|(group|layer|rms)_normalization)")
 
 
-SMALLER = re.compile(r"test_(l[12p]normalization|mvn)")
+SMALLER = re.compile(r"test_(l[12p]normalization|mvn|lrn)")
 SMALLER_OPS = {"LpNormalization", "MeanVarianceNormalization"}
 
 

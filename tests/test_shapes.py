@@ -200,3 +200,13 @@ def test_a_shift_that_cancels_digits_is_not_folded_forward(mean, deviation, rest
     x = (noise(1, 3, 8, 8) * deviation + mean).astype(np.float32)
     for target in TARGETS:
         optimized(model, target, {"x": x})
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_no_new_result_goes_into_the_buffer_of_a_residual_that_broadcasts(dtype, target):
+    body = "k = Relu(r) a = Add(x, k) y = LayerNormalization(a, s, b)"
+    model = model_of(body, "N,3,4", dtype, inputs=f", {dtype}[N,3,4] r")
+    numpy_type = np.float32 if dtype == "float" else np.float16
+    feeds = {"x": noise(2, 3, 4).astype(numpy_type), "r": noise(1, 3, 4).astype(numpy_type)}
+    optimized(model, target, feeds, tolerance=1e-5 if dtype == "float" else 3e-3)

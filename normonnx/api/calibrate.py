@@ -97,6 +97,7 @@ def calibrate(model: ModelSource, data: FeedSource) -> Calibration:
     if not batches:
         raise InputError(f"no batch could be used: {warnings[-1]}")
 
+    warnings += feeds.notes
     norms = []
     for stored, each in zip(found, sums, strict=True):
         if each.batches:

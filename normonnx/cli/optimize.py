@@ -30,7 +30,7 @@ def command(
     target: TargetOption = Target.STANDARD,
     opset: Opset = None,
     inputs: Annotated[
-        Path | None, Option(help="Also compare the whole model on this .npz file or folder.")
+        Path | None, Option(help="Also compare the whole model on these feeds.")
     ] = None,
     skip: Skip = None,
     group_op: GroupOp = False,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,14 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from normonnx.errors import InputError
 from normonnx.graph.functions import walk
+from normonnx.sizes import Dim, may_be_zero
 from normonnx.tensors import FIRST_ROWS, FLOAT32, LOOKUPS, Formula, Operand, Tensor, tensors_in
 
 #: `Constant` takes a plain number from this opset on.
 SCALAR_CONSTANTS = 12
 #: A number that is repeated more often than this is repeated at run time, and not in the file.
 MOST_REPEATS = 2**16
+_ALLOW_ZERO = 14
 
 
 class Builder:
@@ -32,6 +34,8 @@ class Builder:
         self.nodes: list[onnx.NodeProto] = []
         #: The initializers that the nodes read.
         self.data: dict[str, np.ndarray] = {}
+        #: Whether a Reshape among the nodes needs `unless_empty` round it.
+        self.fails_if_empty = False
         self._fresh, self._prefix = fresh, prefix
 
     def name(self, stem: str) -> str:
@@ -129,9 +133,13 @@ class Builder:
             return self.op("Pad", x, pads=pads)
         return self.op("Pad", x, self.ints(pads, "pads"))
 
-    def reshape_exactly(self, x: str, sizes: str) -> str:
-        """A size of 0 means 0, where the opset allows. Otherwise it copies the size that x has."""
-        return self.op("Reshape", x, sizes, **({"allowzero": 1} if self.opset >= 14 else {}))
+    def reshape_to(self, x: str, sizes: str, later_sizes: Iterable[Dim]) -> str:
+        """Reshape to computed sizes. A 0 among the `later_sizes` must not copy the size of x."""
+        if self.knows_settings and any(map(may_be_zero, later_sizes)):
+            if self.opset >= _ALLOW_ZERO:
+                return self.op("Reshape", x, sizes, allowzero=1)
+            self.fails_if_empty = True
+        return self.op("Reshape", x, sizes)
 
     def slice(self, vector: str, start: int, end: int) -> str:
         if self.opset < 10:

@@ -100,14 +100,16 @@ class Frame:
         """Apply `normalize` to the (N, groups, rest) view of the input."""
         b, groups = self.b, self.norm.groups
         sizes = b.op("Shape", self.x.name)
-        if isinstance(shape_of(self.x)[0], int):
-            target = b.ints([0, groups, -1])
+        samples, _, *positions = shape_of(self.x)
+        if isinstance(samples, int):
+            view = b.op("Reshape", self.x.name, b.ints([0, groups, -1]))
         else:
             # An empty batch leaves -1 undefined, and ONNX Runtime turns a lone computed size to -1.
             number = b.op("Reshape", b.number("num_groups", groups, np.int64), b.ints([1]))
             size = b.op("Div", b.op("ReduceProd", b.slice(sizes, 1, self.rank)), number)
             target = b.op("Concat", b.slice(sizes, 0, 1), number, size, axis=0)
-        return b.op("Reshape", normalize(b.op("Reshape", self.x.name, target)), sizes)
+            view = b.reshape_to(self.x.name, target, positions)
+        return b.reshape_to(normalize(view), sizes, positions)
 
     def activate(self, y: str) -> str:
         op, constant = self.b.op, self.constant

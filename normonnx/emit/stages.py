@@ -64,7 +64,7 @@ class Stages:
         else:
             sizes = b.op("Shape", x)
             parts = b.slice(sizes, 0, axis), b.ints(split), b.slice(sizes, axis + 1, _END)
-            view = b.reshape_exactly(x, b.op("Concat", *parts, axis=0))
+            view = b.reshape_to(x, b.op("Concat", *parts, axis=0), trailing)
         return b.reduce(op, view, [axis + 1], keepdims=0)
 
     def _pooled(self, op: str, x: str) -> str:
@@ -73,18 +73,19 @@ class Stages:
         sizes = b.op("Shape", x)
         kept = [b.ints([1]) if a in axes else b.slice(sizes, a, a + 1) for a in range(rank)]
         result_sizes = b.op("Concat", *kept, axis=0)
+        later = [size for axis, size in enumerate(self._shape) if axis and axis not in axes]
         if order != sorted(order):
             x = b.op("Transpose", x, perm=order)
         rows = b.unsqueeze(b.op("Flatten", x, axis=rank - len(axes)), 1)
         total = self._total(rows, is_exact=op == "ReduceSum")
-        total = b.reshape_exactly(total, result_sizes)
+        total = b.reshape_to(total, result_sizes, later)
         if op == "ReduceSum":
             return total
         # The count itself may be past the range of float16, so it takes the same stages.
         if self._ones_total is None:
             zero, one = (b.constant(each, self._dtype) for each in (0, 1))
             ones = b.op("Add", b.op("Mul", rows, zero), one)
-            self._ones_total = b.reshape_exactly(self._total(ones), result_sizes)
+            self._ones_total = b.reshape_to(self._total(ones), result_sizes, later)
         return b.op("Div", total, self._ones_total)
 
     def _total(self, rows: str, is_exact: bool = False) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 import onnx
 
 from normonnx.graph.nodes import Node, Scope, Value
-from normonnx.sizes import Dim
+from normonnx.sizes import Dim, Size
 
 
 def keep_only_facts(scopes: Sequence[Scope]) -> None:
@@ -31,8 +31,7 @@ def declare_hidden_shapes(scopes: Sequence[Scope]) -> None:
 
     Without them it drops fusions of its own, and refuses the body of a Scan.
     """
-    main = scopes[0]
-    named = {dim for info in main.proto.input for dim in main.values[info.name].shape or ()}
+    main, named = scopes[0], _input_sizes(scopes[0])
     for scope in scopes:
         declared = {info.name: info for info in (*scope.proto.value_info, *scope.proto.output)}
         hiding = (n for n in scope.ordered() if n.is_new and (n.bodies or "::" in n.op))
@@ -42,10 +41,45 @@ def declare_hidden_shapes(scopes: Sequence[Scope]) -> None:
             is_interface = scope is main and value.is_output
             if is_declared or is_interface or value.shape is None or value.dtype is None:
                 continue
-            dims = [_as_declared(size, named) for size in value.shape]
-            data_type = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-            info = scope.proto.value_info.add(name=value.name) if info is None else info
-            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(data_type, dims))
+            _declare(info or scope.proto.value_info.add(name=value.name), value, named)
+
+
+def name_broadcast_sizes(scopes: Sequence[Scope]) -> None:
+    """Give a size its own name where it is the larger of two inputs' sizes that share a name.
+
+    ONNX Runtime takes all three for equal, and would put a new node's result into a smaller buffer.
+    """
+    named = _input_sizes(scopes[0])
+    names: dict[Dim, str] = {}
+    for scope in scopes:
+        declared = {info.name: info for info in scope.proto.value_info}
+        new = [node for node in scope.ordered() if node.is_new]
+        for value in dict.fromkeys(v for node in new for v in (*node.inputs, *node.outputs) if v):
+            shape = value.shape or ()
+            axes = [a for a, size in enumerate(shape) if _is_named_after_input(size, named)]
+            is_own = value.producer is not None and value.producer.scope is scope
+            if not axes or not is_own or value.is_output or value.dtype is None:
+                continue
+            info = declared.get(value.name) or scope.proto.value_info.add(name=value.name)
+            if len(info.type.tensor_type.shape.dim) != len(shape):
+                _declare(info, value, named)
+            for axis in axes:
+                name = names.setdefault(shape[axis], f"{value.name}_size_{axis}")
+                info.type.tensor_type.shape.dim[axis].dim_param = name
+
+
+def _input_sizes(main: Scope) -> set[Dim]:
+    return {dim for info in main.proto.input for dim in main.values[info.name].shape or ()}
+
+
+def _is_named_after_input(size: Dim, named: Container[Dim]) -> bool:
+    return isinstance(size, Size) and size not in named and str(size) != "?"
+
+
+def _declare(info: onnx.ValueInfoProto, value: Value, named: Container[Dim]) -> None:
+    dims = [_as_declared(size, named) for size in value.shape or ()]
+    data_type = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+    info.type.CopyFrom(onnx.helper.make_tensor_type_proto(data_type, dims))
 
 
 def _as_declared(size: Dim, named: Container[Dim]) -> int | str | None:
@@ -98,8 +132,7 @@ def _upstream(nodes: Iterable[Node]) -> set[Value]:
 
 def _contradicts_inputs(scopes: Sequence[Scope]) -> bool:
     """Whether the annotations date from before the model's inputs were changed."""
-    main = scopes[0]
-    given = {dim for info in main.proto.input for dim in main.values[info.name].shape or ()}
+    given = _input_sizes(scopes[0])
     for scope in scopes:
         for info in scope.proto.value_info:
             value = scope.values.get(info.name)

@@ -12,7 +12,7 @@ import onnx
 from normonnx import ops
 from normonnx.errors import ModelError
 from normonnx.graph import contrib, functions
-from normonnx.graph.annotations import declare_hidden_shapes, keep_only_facts
+from normonnx.graph.annotations import declare_hidden_shapes, keep_only_facts, name_broadcast_sizes
 from normonnx.graph.constants import Constants
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Node, Scope, Value, in_order
@@ -150,6 +150,7 @@ class Graph:
         if self._edited:
             keep_only_facts(self.scopes)
             declare_hidden_shapes(self.scopes)
+            name_broadcast_sizes(self.scopes)
         proto = self.model.proto
         for scope in reversed(self.scopes):
             unused = {

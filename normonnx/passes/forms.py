@@ -169,8 +169,10 @@ def _is_sum_needed(graph: Graph, match: Match, b: Builder) -> bool:
 def _needs_guard(match: Match, b: Builder) -> bool:
     """Whether the new nodes bring in an op that fails on an empty axis, and one may be empty."""
     old_ops, new_ops = {node.op for node in match.nodes}, {node.op_type for node in b.nodes}
-    is_new = old_ops.isdisjoint(_FAIL_IF_EMPTY) and not new_ops.isdisjoint(_FAIL_IF_EMPTY)
-    return is_new and match.norm.may_reduce_nothing(match.x.shape)
+    if not old_ops.isdisjoint(_FAIL_IF_EMPTY):
+        return False
+    has_op = not new_ops.isdisjoint(_FAIL_IF_EMPTY)
+    return b.fails_if_empty or (has_op and match.norm.may_reduce_nothing(match.x.shape))
 
 
 def _input_type(match: Match) -> Tensor:
