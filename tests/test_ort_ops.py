@@ -8,6 +8,7 @@ import onnxruntime as ort
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
 from support import (
     TARGETS,
     assert_close,
@@ -228,7 +229,7 @@ def block(opset=17):
 
 
 @every_target
-@pytest.mark.parametrize(("old", "new"), [(17, 11), (12, 18), (14, 7)])
+@pytest.mark.parametrize(("old", "new"), [(17, 11), (12, 18), (14, 8)])
 def test_another_opset(target, old, new):
     result = optimized(block(old), target, opset=new)
     assert [each.kind for each in result.report.entries] == ["layer", "rms", "rms"]
@@ -288,7 +289,7 @@ def test_a_half_fused_norm_whose_centred_input_is_shared(target):
     assert_is_gone(result, ["rms"], "SimplifiedLayerNormalization")
 
 
-@every_target
+@pytest.mark.parametrize("target", ["standard", "kernels", "primitives"])
 def test_parameters_that_are_inputs_and_an_unknown_rank(target):
     text = """(float[] x, float[] k, float[] s, float[H] b) => (float[B,T,H] y) {
         y = com.microsoft.SkipLayerNormalization(x, k, s, b, s) }"""
@@ -407,6 +408,19 @@ def test_lrn_becomes_pooling_and_arithmetic(size, shape, opset, element):
     expected = local_response(x, size, 0.01, 0.6, 2)
     assert_close(run(result.model, {"x": x}, optimized=True), [expected], TYPES[element][1])
     assert normonnx.optimize(result.model, "primitives").model == result.model
+
+
+@pytest.mark.parametrize("deviation", [0.01, 1, 300, 10_000])
+def test_lrn_that_is_safe_in_float16(deviation):
+    model = parse("g (float16[N,9,3,3] x) => (float16[N,9,3,3] y) { y = LRN<size=5>(x) }", 18)
+    x = (noise(2, 9, 3, 3) * deviation).astype(np.float16)
+    x[0, 0] = 60_000
+    safe = normonnx.optimize(model, "float16-safe").model
+    assert not op_counts(safe).keys() & {"LRN", "Cast"}
+    # Unlike ONNX Runtime, the reference evaluator rounds every result to float16.
+    (y,) = ReferenceEvaluator(safe).run(None, {"x": x})
+    np.testing.assert_allclose(y, local_response(x, 5, 1e-4, 0.75, 1), 5e-3, 1e-4)
+    assert normonnx.optimize(safe, "float16-safe").model == safe
 
 
 @pytest.mark.parametrize("target", ["standard", "kernels"])

@@ -207,7 +207,10 @@ def _trailing_axes_norm(node: Node, _: StandardRule) -> list[Typed]:
 
 
 def _skip_norm(node: Node, _: StandardRule) -> list[Typed]:
-    result = Typed(_dtype(node, 0, 1, 2), _shape(node))
+    # All the terms of the sum have one width: input, skip and bias.
+    widths = [_size(node, index, -1) for index in (0, 1, 3 if "Simplified" in node.op else 4)]
+    width = next((each for each in widths if isinstance(each, int)), widths[0])
+    result = Typed(_dtype(node, 0, 1, 2), _with_last(_shape(node), width))
     statistic = Typed(FLOAT32, _with_last(_shape(node), 1))
     return [result, statistic, statistic, result]
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
+
 from normonnx.choices import Pass, Target
 from normonnx.emit.builder import Builder
+from normonnx.emit.float16 import why_not_safe
 from normonnx.emit.parts import wide
 from normonnx.graph.graph import Graph
 from normonnx.passes.plan import Action, Decision, Settings
@@ -13,14 +17,19 @@ from normonnx.recognize.local_response import LOCAL_RESPONSE, LocalResponse
 from normonnx.sizes import Symbol, symbol
 from normonnx.tensors import is_float
 
+#: The most that the scaled squares of a window add up to. float16 holds twice that.
+_LARGEST_SUM = 2**15
+
 
 def decide(graph: Graph, found: LocalResponse, settings: Settings) -> Decision:
     decision = Decision(LOCAL_RESPONSE, [found.node], Action.KEPT, "already a standard op")
     if settings.target in (Target.STANDARD, Target.KERNELS):
         return decision
-    if reason := _obstacle(found, settings):
+    if reason := _obstacle(graph, found, settings):
         return decision.left(reason)
-    b = _arithmetic(graph, found)
+    b = Builder(graph.opset, graph.fresh, f"{found.node.label}/")
+    emit = _safe_in_float16 if settings.target is Target.FLOAT16_SAFE else _arithmetic
+    b.rename(emit(b, found), found.node.output.name)
     detail = "to pooling and arithmetic"
     return Decision(LOCAL_RESPONSE, [found.node], Action.LOWERED, detail, replacement=b)
 
@@ -40,21 +49,49 @@ def probe_of(decision: Decision) -> Probe:
     )
 
 
-def _obstacle(found: LocalResponse, settings: Settings) -> Reason | None:
+def _obstacle(graph: Graph, found: LocalResponse, settings: Settings) -> Reason | None:
     if Pass.FUSE in settings.skipped:
         return Reason(Cause.SKIPPED, f"the pass {Pass.FUSE} was skipped")
     if not is_float(found.x.dtype):
         return Reason(Cause.UNKNOWN_SHAPE, "the type of its input is not known")
     if found.size < 1 or found.x.rank in (0, 1):
         return Reason(Cause.NEAR_MISS, "its size or its input does not follow the specification")
+    if settings.target is Target.FLOAT16_SAFE:
+        if objection := why_not_safe(found.x, graph.opset):
+            return Reason(Cause.NO_FORM, objection)
+        if min(found.alpha, found.bias) <= 0:
+            return Reason(Cause.NO_FORM, "its safe form needs a positive alpha and bias")
     return None
 
 
-def _arithmetic(graph: Graph, found: LocalResponse) -> Builder:
-    b, dtype = Builder(graph.opset, graph.fresh, f"{found.node.label}/"), wide(found.x.dtype)
-    x, (before, after) = b.cast(found.x.name, found.x.dtype, dtype), found.reach
+def _arithmetic(b: Builder, found: LocalResponse) -> str:
+    dtype = wide(found.x.dtype)
+    x = b.cast(found.x.name, found.x.dtype, dtype)
+    scaled = b.op("Mul", _mean_squares(b, found, x), b.constant(found.alpha, dtype, "alpha"))
+    base = b.op("Add", scaled, b.constant(found.bias, dtype, "bias"))
+    y = b.op("Div", x, b.op("Pow", base, b.constant(found.beta, dtype, "beta")))
+    return b.cast(y, dtype, found.x.dtype)
+
+
+def _safe_in_float16(b: Builder, found: LocalResponse) -> str:
+    """Takes the root of the divisor's base from channels that are scaled to a known size."""
+    x, constant = found.x.name, partial(b.constant, dtype=found.x.dtype)
+    terms = b.op("Mul", x, constant(math.sqrt(found.alpha)))
+    floor = constant(math.sqrt(found.bias))
+    peak = math.sqrt(_LARGEST_SUM / found.size)
+    reach = b.reduce("ReduceMax", b.op("Abs", terms), [1])
+    scale = b.op("Max", b.op("Div", reach, constant(peak)), floor)
+    share = b.op("Div", floor, scale)
+    means = _mean_squares(b, found, b.op("Div", terms, scale))
+    root = b.op("Mul", b.op("Sqrt", b.op("Add", means, b.op("Mul", share, share))), scale)
+    half = b.op("Pow", root, constant(found.beta))
+    return b.op("Div", b.op("Div", x, half), half)
+
+
+def _mean_squares(b: Builder, found: LocalResponse, x: str) -> str:
     # Channels become the rows of an image, since most runtimes pool only in two dimensions.
     rows = b.op("Reshape", b.op("Mul", x, x), _image_of_channels(b, found, x))
+    before, after = found.reach
     means = b.op(
         "AveragePool",
         rows,
@@ -62,12 +99,7 @@ def _arithmetic(graph: Graph, found: LocalResponse) -> Builder:
         pads=[before, 0, after, 0],
         count_include_pad=1,
     )
-    means = b.op("Reshape", means, b.op("Shape", x))
-    scaled = b.op("Mul", means, b.constant(found.alpha, dtype, "alpha"))
-    base = b.op("Add", scaled, b.constant(found.bias, dtype, "bias"))
-    y = b.op("Div", x, b.op("Pow", base, b.constant(found.beta, dtype, "beta")))
-    b.rename(b.cast(y, dtype, found.x.dtype), found.node.output.name)
-    return b
+    return b.op("Reshape", means, b.op("Shape", x))
 
 
 def _image_of_channels(b: Builder, found: LocalResponse, x: str) -> str:
