@@ -17,10 +17,14 @@ from normonnx.api.demo import demo_model
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# test_recipes.py runs the recipes.
+WITH_EXAMPLES = sorted(
+    {name for name, page in PAGES.items() if BLOCK.search(page.read_text())} - {"recipes.md"}
+)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [name for name in PAGES if BLOCK.search(PAGES[name].read_text())])
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
@@ -43,4 +47,4 @@ def test_the_links_lead_somewhere(name):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+            assert anchor in [heading.replace("`", "").replace(" ", "-") for heading in headings]

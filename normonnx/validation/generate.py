@@ -16,6 +16,7 @@ from normonnx.execute.runners import open_baseline
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.graph.nodes import Value
+from normonnx.recognize.ort_ops import roles
 from normonnx.tensors import is_float
 from normonnx.validation.signature import Declared, inputs_of
 
@@ -27,6 +28,9 @@ _SEQUENCE, _IMAGE_SIDE, _AUDIO_SAMPLES, _SAMPLE_RATE = 16, 64, 16_000, 16_000
 #: A model that is told the sample rate takes its audio in chunks, mostly of this size.
 _NAMES_A_RATE, _AUDIO_CHUNK = re.compile("^sr$|sampl.*rate"), 512
 _ADDS_PAST = re.compile(r"past.*\+|\+.*past|total")
+#: With the name of the attribute that holds the axis.
+_GATHERS = {"Gather": "axis", "com.microsoft::GatherBlockQuantized": "gather_axis"}
+_TABLES = {"ids": "words", "segment_ids": "segments", "position_ids": "places"}
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 
 
@@ -39,6 +43,7 @@ class Sizing:
     distinct: str = "nothing"
     #: The length of a decoder's cache.
     past: int = 0
+    sequence: int = _SEQUENCE
 
 
 PLAIN = Sizing()
@@ -48,6 +53,8 @@ _SIZINGS = (
     Sizing(2, "name"),
     Sizing(2, "position"),
     Sizing(2),
+    # For a short table of positions.
+    Sizing(2, "position", sequence=4),
     Sizing(1, "name"),
     Sizing(1, "position"),
 )
@@ -153,15 +160,15 @@ def _choose_shapes(
                 case "past":
                     sizes[dim] = sizing.past
                 case "total":
-                    sizes[dim] = known("past", sizing.past) + known("sequence", _SEQUENCE)
+                    sizes[dim] = known("past", sizing.past) + known("sequence", sizing.sequence)
                 case _:
-                    usual = _usual_size(each, axis, dim.lower(), is_stream, sizing.batch)
+                    usual = _usual_size(each, axis, dim.lower(), is_stream, sizing)
                     sizes[dim] = distinct(usual, each, axis, dim)
         return sizes[dim]
 
     def distinct(usual: int, each: Declared, axis: int, dim: str) -> int:
         """The usual size, or 1.5 or 2 times that, which strides still divide."""
-        if usual not in (_SEQUENCE, _IMAGE_SIDE) or sizing.distinct == "nothing":
+        if usual not in (sizing.sequence, _IMAGE_SIDE) or sizing.distinct == "nothing":
             return usual
         step = sum(isinstance(earlier, str) for earlier in (each.dims or ())[1:axis])
         if sizing.distinct == "name" and dim != "?":
@@ -187,18 +194,18 @@ def _length_of(dim: str) -> str | None:
     return "sequence" if "seq" in dim else None
 
 
-def _usual_size(each: Declared, axis: int, dim: str, is_stream: bool, batch: int) -> int:
+def _usual_size(each: Declared, axis: int, dim: str, is_stream: bool, sizing: Sizing) -> int:
     rank = len(each.dims or ())
     if "batch" in dim or (axis == 0 and rank > 1):
-        return batch
+        return sizing.batch
     if "samples" in dim or re.search("audio|wave|input_values", each.name.lower()):
         return _AUDIO_SAMPLES if rank <= 2 else _IMAGE_SIDE
     if "channel" in dim and rank == 4:
         return 3
     if is_stream:
         # A recurrent state is (layers, batch, size).
-        return _AUDIO_CHUNK if rank <= 2 or axis == rank - 1 else batch
-    return _IMAGE_SIDE if rank >= 4 else _SEQUENCE
+        return _AUDIO_CHUNK if rank <= 2 or axis == rank - 1 else sizing.batch
+    return _IMAGE_SIDE if rank >= 4 else sizing.sequence
 
 
 def _table_rows(ids: Value) -> int | None:
@@ -209,7 +216,11 @@ def _table_rows(ids: Value) -> int | None:
         for node in value.readers:
             if node.op in _KEEPS_VALUES and node.inputs[0] is value:
                 pending.append(node.output)
-            elif node.op == "Gather" and node.inputs[1] is value and node.inputs[0].shape:
+            elif node.op in _GATHERS and node.inputs[1] is value and node.inputs[0].shape:
                 shape = node.inputs[0].shape
-                rows.append(shape[node.attributes.get("axis", 0) % len(shape)])
+                rows.append(shape[node.attributes.get(_GATHERS[node.op], 0) % len(shape)])
+            elif node.op == "com.microsoft::EmbedLayerNormalization":
+                given = roles(node)
+                tables = (given.get(t) for ids, t in _TABLES.items() if given.get(ids) is value)
+                rows += [table.shape[0] for table in tables if table and table.shape]
     return min((each for each in rows if isinstance(each, int)), default=None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -28,6 +28,7 @@ _TIGHTER = 4
 _RUNS = 3
 #: An error jumps where it gets this many times larger.
 _JUMP = 4
+_MEANS = ("ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool")
 #: Converters to float16 clip constants at 10,000, or later.
 _CLIPPED = 9e3
 
@@ -72,26 +73,29 @@ class Locator:
     def first_jump(self, check: Check) -> Check:
         """A check that failed across precisions, where every tensor is a little off."""
         names = self._paired(ancestors([self._values[check.name]]))
-        limit, errors = check.tolerance or TOLERANCES[FLOAT16], dict[Value, float]()
-        paired = {self._values[name] for name in names}
+        errors = dict.fromkeys((self._values[name] for name in names), 0.0)
+        limit = check.tolerance or TOLERANCES[FLOAT16]
+        with suppress(ModelError):
+            for value, found, expected in self._in_order(names):
+                assert value.producer is not None
+                error = errors[value] = _error_in_range(found, expected, bool(check.passes_at))
+                nearest = reachable(parents(value), parents, errors)
+                inherited = max((errors.get(each, 0) for each in nearest), default=0)
+                # A mean near zero looks far off, although it is no worse than what it is taken of.
+                is_mean = value.producer.op in _MEANS and error < np.inf
+                if error > max(limit, _JUMP * inherited) and not is_mean:
+                    place = f"{named(value.producer)}, whose tensor {value.name!r}"
+                    return _jumping(check, place, found, expected, error, inherited)
+            return replace(check, cause="the error grows from layer to layer, and jumps nowhere")
+        return check
+
+    def _in_order(self, names: Sequence[str]) -> Iterator[tuple[Value, np.ndarray, np.ndarray]]:
+        """Each tensor, as it was found and as it is expected."""
         for start in range(0, len(names), 2 * _SAMPLE):
             sample = names[start : start + 2 * _SAMPLE]
             found, expected = self._found(sample), self._expected(sample)
             for name in sample:
-                value, got, wanted = (
-                    self._values[name],
-                    as_array(found[name]),
-                    as_array(expected[name]),
-                )
-                error = errors[value] = _error_in_range(got, wanted, bool(check.passes_at))
-                inherited = max(
-                    (errors.get(v, 0) for v in reachable(parents(value), parents, paired)),
-                    default=0,
-                )
-                if error > max(limit, _JUMP * inherited) and value.producer:
-                    place = f"{named(value.producer)}, whose tensor {name!r}"
-                    return _jumping(check, place, got, wanted, error, inherited)
-        return replace(check, cause="the error grows from layer to layer, and jumps nowhere")
+                yield self._values[name], as_array(found[name]), as_array(expected[name])
 
     def _suspects(self, culprit: str, known: dict[str, Check]) -> list[str]:
         """The earliest tensor known to differ, last, after those that could have caused it."""

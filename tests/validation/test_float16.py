@@ -29,6 +29,14 @@ def test_every_kind_passes_on_ordinary_input_and_breaks_where_it_squares(kind, f
     assert (check.failed, check.headroom < 1, "overflow" in check.cause) == (squares,) * 3
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("batch", "mean-only")])
+def test_the_advice_cures_the_overflow(kind):
+    model, x = exported(kind, (2, 8, 5, 6), "subgraph")[0], noise(2, 8, 5, 6) * 1000
+    assert "--target float16-safe" in in_float16(model, x).failures[0].cause
+    safe = normonnx.optimize(model, "float16-safe").model
+    assert normonnx.validate(safe, against=model, inputs=x, precision="float16", strict=True)
+
+
 def test_the_headroom_is_that_of_the_largest_square():
     (check,) = in_float16(model_of(standardize() + AFFINE), X * 10).norms
     largest = np.square(10 * (X - X.mean(-1, keepdims=True))).max()

@@ -193,7 +193,7 @@ def test_local_response_norm_has_a_reference_and_a_headroom():
 
 
 def of_onnx_runtime(body, **arrays):
-    text = f"g (float[2, 3, 3, 8] image, float[2, 5, 8] x, int32[2, 5] ids) => (y) {{ {body} }}"
+    text = f"g (float[2, 3, 3, 8] image, float[2, 5, 8] x, int32[B, T] ids) => (y) {{ {body} }}"
     return parse(
         text, domains=', "com.microsoft" : 1', **{"s": positive(8), "b": noise(8)} | arrays
     )

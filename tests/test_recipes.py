@@ -1,0 +1,39 @@
+"""Each recipe works on a model whose norm overflows float16."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from graphs import standardize
+from support import noise, parse, positive, statistics
+
+PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
+BLOCKS = re.findall(r"^```sh\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+RECIPES = dict(zip(("prediction", "gpu", "npu", "int8", "openvino"), BLOCKS, strict=True))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe(name, tmp_path, monkeypatch):
+    if name == "openvino" and not find_spec(name):
+        pytest.skip("needs openvino")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    text = f"""g (float[2, 4, 8, 64] x) => (float[2, 4, 8, 64] y) {{
+        c = Conv(x, kernel)
+        bn = BatchNormalization(c, s, b, m, v)
+        h = MatMul(bn, w)
+        {standardize("h")}
+        y = Mul(n, gain)
+    }}"""
+    weights = {"kernel": noise(4, 4, 1, 1), "w": noise(64, 64) * 50, "gain": positive(64)}
+    onnx.save(parse(text, two=2.0, eps=1e-6, **weights, **statistics(4)), "model.onnx")
+    np.savez("feeds.npz", x=noise(2, 4, 8, 64))
+    done = subprocess.run(["sh", "-ec", RECIPES[name]], capture_output=True, text=True)
+    assert done.returncode == (1 if name == "prediction" else 0), done.stdout + done.stderr
+    assert ("breaks in float16" in done.stdout) == (name == "prediction")
