@@ -1,9 +1,10 @@
 # The CPU kernels' checks and benchmark, which docs/kernels.md explains.
 OLDEST_ORT := 1.20.1
+JOBS ?= 2
 ORT_CPP ?= build/onnxruntime-cpp
 
 .PHONY: ci-cpu setup-cross test-isa test-sanitize test-aarch64 test-abi test-cpp-example \
-	test-oldest-ort build-cpu-checks build-sanitized build-aarch64 bench
+	test-oldest-ort build-cpu-checks build-sanitized build-aarch64 build-macos bench
 
 ci-cpu: build-cpu-checks test-isa test-oldest-ort test-abi test-cpp-example test-sanitize test-aarch64
 
@@ -14,7 +15,7 @@ ort_headers = -isystem $(ORT_CPP)/include/onnxruntime/core/session
 
 # $(call build_library,folder,CMake options)
 build_library = cmake -S custom_ops -B $(1) --log-level=WARNING -DXSIMD_INCLUDE_DIR=$(xsimd) $(2) \
-	&& MAKEFLAGS=--no-print-directory cmake --build $(1) -j2
+	&& MAKEFLAGS=--no-print-directory cmake --build $(1) -j $(JOBS)
 
 # $(call on_each_isa,command). NORMONNX_ISA is a cap, so what the machine lacks is skipped.
 on_each_isa = for isa in sse2 avx2 avx512 neon; do \
@@ -73,6 +74,15 @@ build-aarch64: build/xsimd
 test-aarch64: setup build-aarch64
 	NORMONNX_RUN_OPS="qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/run_ops" \
 		$(kernel_tests) tests/kernels/test_values.py tests/kernels/test_schedules.py
+
+build/zig: | setup
+	$(PYTHON) -m pip install -q --target $@ "ziglang==0.14.*"
+
+for_macos = --toolchain $(abspath build_support/zig-macos.cmake) -DZIG=$(abspath build/zig/ziglang/zig)
+
+build-macos: build/xsimd build/zig
+	$(call build_library,build/macos-aarch64,$(for_macos) -DCMAKE_SYSTEM_PROCESSOR=aarch64)
+	$(call build_library,build/macos-x86_64,$(for_macos) -DCMAKE_SYSTEM_PROCESSOR=x86_64)
 
 bench: setup-bench
 	$(PYTHON) -m benchmarks.kernels --chart docs/img/kernels.svg $(BENCH)
