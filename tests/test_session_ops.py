@@ -15,6 +15,7 @@ from support import assert_close, feeds_for, noise, op_counts, parse, positive, 
 
 import normonnx
 from normonnx.errors import ModelError
+from normonnx.execute import memory
 from normonnx.passes.session import prepare, runtime
 
 needs_blocks = pytest.mark.skipif(not runtime.block_size(), reason="this CPU has no blocked layout")
@@ -287,3 +288,20 @@ def test_a_model_that_would_gain_nothing_is_loaded_once(monkeypatch):
     model = network(body)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([0, 0, 1, 1] * 2), "pads"))
     assert ran(model)["InstanceNorm"] == 1
+
+
+@needs_blocks
+def test_a_large_model_goes_through_files_that_are_then_deleted(monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "SMALLEST_ON_DISK", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    model = network(block("group"), channels=512)
+    assert ran(model)["ReorderOutput"] == 1
+    assert not list(tmp_path.iterdir())
+
+
+@needs_blocks
+def test_without_a_temporary_folder_the_layout_stays_plain(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    model = network(block("group"))
+    feeds = feeds_for(model)
+    assert_close(normonnx.Session(model).run(None, feeds), run(model, feeds))

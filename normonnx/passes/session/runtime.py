@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import onnxruntime as ort
 from onnx import helper
 
 from normonnx.errors import ModelError
+from normonnx.execute.memory import lean_source
 from normonnx.execute.options import config_entry
 from normonnx.execute.ort import (
     CPU,
@@ -22,7 +24,6 @@ from normonnx.execute.ort import (
     with_kernels,
 )
 from normonnx.graph.load import Model, load
-from normonnx.graph.save import on_disk
 from normonnx.passes.session.blocked import BLOCKED_DOMAIN
 
 #: The caller's entries that hold back or alter an optimization. Others act when the result loads.
@@ -75,7 +76,8 @@ def optimized_by_runtime(
     for key, value in entries.items():
         if value:
             options.add_session_config_entry(key, value)
-    with on_disk(model) as source, translating_errors("ONNX Runtime cannot optimize the model"):
+    with ExitStack() as files, translating_errors("ONNX Runtime cannot optimize the model"):
+        source = lean_source(model, files, may_map=True)
         ort.InferenceSession(
             source, options, [CPU], disabled_optimizers={*disabled}, enable_fallback=False
         )
