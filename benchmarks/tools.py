@@ -12,7 +12,7 @@ import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from pathlib import Path
 
 import onnx
@@ -97,10 +97,13 @@ def compare(path: Path, modules: int | None, repeats: int) -> tuple[list[str], l
     return counts, costs
 
 
-def print_table(columns: list[str], rows: Iterable[list[str]]) -> None:
-    for row in (["model", *columns], ["---", *["--:"] * len(columns)], *rows):
-        print(f"| {' | '.join(row)} |")
-    print()
+def print_row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_header(columns: list[str]) -> None:
+    print_row(["model", *columns])
+    print_row(["---", *["--:"] * len(columns)])
 
 
 def main() -> None:
@@ -112,9 +115,16 @@ def main() -> None:
     modules = json.loads((given.folder / "norms.json").read_text())
     paths = sorted(given.folder.glob("*.onnx")) + sorted(given.folder.glob("shipped/*.onnx"))
     paths = [path for path in paths if path.stem in (given.names or modules)]
-    results = [compare(path, modules.get(path.stem), given.repeats) for path in paths]
-    print_table(["in PyTorch", "listed", "before", *TOOLS], (counts for counts, _ in results))
-    print_table(["MB", *TOOLS], (costs for _, costs in results))
+    print_header(["in PyTorch", "listed", "before", *TOOLS])
+    all_costs = []
+    for path in paths:
+        counts, costs = compare(path, modules.get(path.stem), given.repeats)
+        print_row(counts)
+        all_costs.append(costs)
+    print()
+    print_header(["MB", *TOOLS])
+    for costs in all_costs:
+        print_row(costs)
 
 
 if __name__ == "__main__":
