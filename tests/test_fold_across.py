@@ -249,6 +249,35 @@ def test_spectral_norm(sigma, target):
     assert [(entry.kind, entry.action) for entry in result.report.entries] == [("weight", "folded")]
 
 
+@pytest.mark.parametrize(
+    "unit",
+    [
+        "f = Flatten(w) n = LpNormalization<axis=1>(f) u = Reshape(n, whole)",
+        "n = ReduceL2<axes=[1,2,3]>(w) c = Clip(n, least) u = Div(w, c)",
+        "n = ReduceL2<axes=[0]>(w) c = Max(n, least) e = Expand(c, whole) u = Div(w, e)",
+        "u = LpNormalization<axis=1>(w)",
+        "p = Mul(w, w) n = ReduceSum(p, axes) c = Max(n, least) r = Sqrt(c) u = Div(w, r)",
+    ],
+)
+@pytest.mark.parametrize("target", TARGETS)
+def test_other_spellings_of_weight_norm(unit, target):
+    weight = (
+        noise(4, 4, 3, 3) * np.float32([1, 0, 1e-3, 1]).reshape(4, 1, 1, 1)
+        if "least" in unit
+        else noise(4, 4, 3, 3)
+    )
+    arrays = {
+        "w": weight,
+        "whole": [4, 4, 3, 3],
+        "axes": [1, 2, 3],
+        "least": 0.1,
+        "k": noise(4, 1, 1, 1),
+    }
+    result = result_of(network(f"{unit} d = Mul(u, k) y = Conv(x, d)", **arrays), target)
+    assert op_counts(result.model) == {"Conv": 1}
+    assert [(entry.kind, entry.action) for entry in result.report.entries] == [("weight", "folded")]
+
+
 FIRST, LAST = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"
 
 
