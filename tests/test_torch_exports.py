@@ -1,4 +1,4 @@
-"""Runs where PyTorch is installed, as it is after `make setup-bench`."""
+"""Runs where PyTorch is installed, as it is after `make setup-torch`."""
 
 import onnx
 import pytest

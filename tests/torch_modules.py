@@ -140,6 +140,41 @@ def mean_only(m, x):
     return x - wide(m.running_mean) + wide(m.bias)
 
 
+def l2_of_channels(m, x):
+    return F.silu(F.normalize(x, dim=1) * C**0.5 * wide(m.scale))
+
+
+def l2_by_norm(m, x):
+    return x / x.norm(dim=-1, keepdim=True).clamp(min=1e-6)
+
+
+def l2_as_ssd(m, x):
+    unit = x / (x.pow(2).sum(1, keepdim=True).sqrt() + 1e-4)
+    return wide(m.scale).expand_as(x) * unit
+
+
+def l2_without_keepdim(m, x):
+    return x / torch.linalg.vector_norm(x, dim=-1).unsqueeze(-1) * 20
+
+
+def response_as_timm(m, x):
+    length = x.norm(p=2, dim=(2, 3), keepdim=True)
+    share = length / (length.mean(1, keepdim=True) + 1e-6)
+    return x + torch.addcmul(wide(m.bias), wide(m.scale), x * share)
+
+
+def layer_with_epsilon_outside(m, x):
+    return m.scale * (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6) + m.bias
+
+
+def instance_with_a_floor(m, x):
+    return (x - x.mean((2, 3), keepdim=True)) / x.std((2, 3), keepdim=True).clamp_min(EPSILON)
+
+
+def rms_with_epsilon_outside(m, x):
+    return m.scale * (x / (x.norm(2, dim=-1, keepdim=True) * C**-0.5 + 1e-6))
+
+
 def weight_normed(layer, dim):
     return nn.utils.parametrizations.weight_norm(layer, dim=dim)
 
@@ -165,6 +200,14 @@ MODULES = {
         (rms_as_gemma, TOKENS, "rms"),
         (rms_by_norm, TOKENS, "rms"),
         (mean_only, IMAGE, "mean-only"),
+        (l2_of_channels, IMAGE, "l2"),
+        (l2_by_norm, TOKENS, "l2"),
+        (l2_as_ssd, IMAGE, "l2"),
+        (l2_without_keepdim, TOKENS, "l2"),
+        (response_as_timm, IMAGE, "global-response"),
+        (layer_with_epsilon_outside, TOKENS, "layer"),
+        (instance_with_a_floor, IMAGE, "instance"),
+        (rms_with_epsilon_outside, TOKENS, "rms"),
     ]
 } | {
     "switchable_biased_without_batch": (

@@ -147,10 +147,11 @@ def replacement(graph: Graph, match: Match, emit: Emitter) -> Builder:
     x.name = emit_side_outputs(b, match, x)
     first = len(b.nodes)
     y, *sums = emit(b, match.norm, x)
-    if _needs_guard(match, b):
-        if sums:
-            return replacement(graph, match, emit_primitives)
+    if _needs_guard(match, b) and not sums:
         y = b.unless_empty(x.name, y, first)
+    elif _needs_guard(match, b) and not b.fails_if_empty:
+        # The If would hide the sum, and arithmetic needs none.
+        return replacement(graph, match, emit_primitives)
     b.rename(b.cast(y, x.dtype, match.output.dtype), match.output.name)
     if sums and match.sum and _is_sum_needed(graph, match, b):
         b.rename(sums[0], match.sum.name)
