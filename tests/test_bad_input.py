@@ -47,6 +47,11 @@ def linked_outside(path):
     path.with_name("w.bin").symlink_to("../w.bin")
 
 
+def linked_to_itself(path):
+    (data := external(path)).unlink()
+    data.symlink_to(data.name)
+
+
 def written(text, **options):
     return lambda path: path.write_bytes(parse(text, **options).SerializeToString())
 
@@ -82,6 +87,7 @@ MODELS = {
     "data above": (lambda path: outside(path, "../w.bin"), "outside"),
     "data absolute": (lambda path: outside(path, path.parent.parent / "w.bin"), "outside"),
     "data linked": (linked_outside, "outside"),
+    "data in a loop": (linked_to_itself, "is missing"),
     "recursion": (chain_of_functions(1, "y = f.F0(x)"), "calls itself"),
     "deep": (chain_of_functions(40, "y = f.F{0}(x)"), "nested"),
     "explosive": (chain_of_functions(30, "t = f.F{0}(x) y = f.F{0}(t)"), "expand to more"),

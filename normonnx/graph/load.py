@@ -221,7 +221,7 @@ def _data_folders(source: ModelSource, data_folder: Path | None) -> list[Path]:
 
 
 def _data_path(model: Model, location: str, folders: list[Path]) -> Path:
-    candidates = [(folder / location).resolve() for folder in folders]
+    candidates = [Path(os.path.realpath(folder / location)) for folder in folders]
     path = next(filter(Path.exists, candidates), candidates[0])
     if not any(path.is_relative_to(folder) for folder in folders):
         raise ModelError(f"external data {location!r} is outside the model's folder")
