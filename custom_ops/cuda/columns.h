@@ -34,7 +34,8 @@ class ColumnTile {
     const StagedPacks<T, kWidth> staged(a_, row * row_packs + first_column_ / kWidth + lane_,
                                         lines_ * row_packs,
                                         has_pack() ? (rows_ - line_ + lines_ - 1) / lines_ : 0);
-    staged.load();
+    staged.start_load();
+    staged.finish_load();
     if (a_.pass != Pass::Apply) measure(staged);
     if (a_.pass == Pass::Measure) return;
     find_affines();

@@ -147,6 +147,9 @@ class Planner {
     plan.threads = std::max(plan.lanes * min_teams, kMinSegmentThreads);
     plan.blocks = ceil_div(plan.pieces, plan.threads / plan.lanes) * plan.chunks;
     reserve_shared(plan, sizeof(SegmentWorkspace), ceil_div(plan.chunk_length, plan.lanes));
+    const bool is_block_contiguous = plan.chunks == 1 || plan.threads == plan.lanes;
+    plan.loads_by_block = width_ == 1 && is_block_contiguous;
+    if (plan.loads_by_block) plan.shared_bytes += kVectorBytes;
     return plan;
   }
 

@@ -53,6 +53,7 @@ struct Plan {
   int lane_bits;  // For segments, where lanes is 1 << lane_bits.
   int threads;
   int cluster_blocks;
+  bool loads_by_block;  // See block_load.h.
   int64_t blocks;
 
   int64_t pieces;        // Segments in all, or tiles per outer index.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/activation.h"
+#include "cuda/block_load.h"
 #include "cuda/reduce.h"
 #include "cuda/staged_packs.h"
 #include "cuda/statistics.h"
@@ -26,13 +27,17 @@ class SegmentChunk {
 
   NORMONNX_DEVICE void run() const {
     if (plan_.cluster_blocks > 1) arrive_in_cluster();
-    const StagedPacks<T, kWidth> staged(a_, segment_ * plan_.length + first_pack() + lane_,
-                                        plan_.lanes,
-                                        (packs_ - lane_ + plan_.lanes - 1) >> plan_.lane_bits);
-    if (kLoop == Loop::Rows && p_.residual) {
-      staged.load_with_residual(a_.pass == Pass::Measure ? nullptr : p_.sum);
+    StagedPacks<T, kWidth> staged(a_, segment_ * plan_.length + first_pack() + lane_, plan_.lanes,
+                                  (packs_ - lane_ + plan_.lanes - 1) >> plan_.lane_bits);
+    if (kWidth == 1 && plan_.loads_by_block) {
+      staged.take_loaded(load_whole_block());
     } else {
-      staged.load();
+      staged.start_load();
+    }
+    if (kLoop == Loop::Rows && p_.residual) {
+      staged.finish_load_with_residual(a_.pass == Pass::Measure ? nullptr : p_.sum);
+    } else {
+      staged.finish_load();
     }
     Statistics statistics{};
     if (a_.pass != Pass::Apply) statistics = measure(staged);
@@ -50,6 +55,16 @@ class SegmentChunk {
 
  private:
   NORMONNX_DEVICE int64_t first_pack() const { return chunk_ * plan_.chunk_length; }
+
+  // Returns where this thread's first element is staged.
+  NORMONNX_DEVICE T* load_whole_block() const {
+    const int64_t first_segment = segment_ - team_, rest = plan_.pieces - first_segment;
+    const int teams = block_threads() >> plan_.lane_bits, length = chunk_length(plan_, chunk_);
+    const int segments = rest < teams ? static_cast<int>(rest) : teams;
+    T* staged =
+        load_by_block<T>(a_, first_segment * plan_.length + first_pack(), segments * length);
+    return staged + team_ * length + lane_;
+  }
 
   NORMONNX_DEVICE SegmentWorkspace& workspace() const {
     return *reinterpret_cast<SegmentWorkspace*>(shared_memory());

@@ -29,20 +29,34 @@ class StagedPacks {
       : p_(a.problem),
         staged_(reinterpret_cast<Packed*>(shared_memory() + a.plan.workspace_bytes) +
                 thread_index()),
+        staged_step_(block_threads()),
         first_(first),
         step_(step),
         count_(count) {}
 
   NORMONNX_DEVICE int count() const { return count_; }
 
-  NORMONNX_DEVICE void load() const {
-    start_load();
-    await_copies();
+  NORMONNX_DEVICE void start_load() const {
+    if (kWidth > 1 && has_async_copy()) {
+      const auto* x = static_cast<const Packed*>(p_.x);
+      int64_t at = first_;
+      NORMONNX_NO_UNROLL
+      for (int k = 0; k < count_; ++k, at += step_) copy_async(&staged(k), x + at);
+    } else {
+      read_in_batches<kXBatch>(p_.x, [&](int k, const Packed& pack) { staged(k) = pack; });
+    }
   }
 
+  // In place of start_load, where the block has staged these packs in X's own order.
+  NORMONNX_DEVICE void take_loaded(T* first) {
+    staged_ = reinterpret_cast<Packed*>(first);
+    staged_step_ = static_cast<int>(step_);
+  }
+
+  NORMONNX_DEVICE void finish_load() const { await_copies(); }
+
   // Holds X + residual, rounded to T, and also stores it at `sum` unless that is null.
-  NORMONNX_DEVICE void load_with_residual(void* sum) const {
-    start_load();
+  NORMONNX_DEVICE void finish_load_with_residual(void* sum) const {
     read_in_batches<kResidualBatch>(p_.residual, [&](int k, const Packed& pack) {
       await_copies();
       const Values x = values(k), residual = convert<float>(pack);
@@ -102,19 +116,8 @@ class StagedPacks {
 
   NORMONNX_DEVICE int64_t offset(int k) const { return first_ + k * step_; }
   // Neighbouring threads hold neighbouring packs, so that no two meet in a bank.
-  NORMONNX_DEVICE Packed& staged(int k) const { return staged_[k * block_threads()]; }
+  NORMONNX_DEVICE Packed& staged(int k) const { return staged_[k * staged_step_]; }
   NORMONNX_DEVICE Values values(int k) const { return convert<float>(staged(k)); }
-
-  NORMONNX_DEVICE void start_load() const {
-    if (kWidth > 1 && has_async_copy()) {
-      const auto* x = static_cast<const Packed*>(p_.x);
-      int64_t at = first_;
-      NORMONNX_NO_UNROLL
-      for (int k = 0; k < count_; ++k, at += step_) copy_async(&staged(k), x + at);
-    } else {
-      read_in_batches<kXBatch>(p_.x, [&](int k, const Packed& pack) { staged(k) = pack; });
-    }
-  }
 
   // Starts several loads before it uses the first, so that their latencies overlap.
   template <int kBatch, class Use>
@@ -135,7 +138,8 @@ class StagedPacks {
   }
 
   const Problem& p_;
-  Packed* const staged_;
+  Packed* staged_;
+  int staged_step_;
   const int64_t first_;
   const int64_t step_;
   const int count_;

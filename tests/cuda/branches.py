@@ -50,6 +50,16 @@ ON_H100 = {
         {"cluster_blocks": 2, "blocks": 266},
     ),
     "odd rows": (Case("AddRMSNorm", (5, 20001), wants_sum=True), "rows fused", {"width": 1}),
+    "odd rows that share parameters": (
+        Case("LayerNorm", (265, 16401)),
+        "rows fused",
+        {"width": 1, "loads_by_block": False},
+    ),
+    "planes of 7x7": (
+        Case("InstanceNorm", (3, 50, 7, 7)),
+        "planes fused",
+        {"loads_by_block": True},
+    ),
     "one huge row": (Case("AddLayerNorm", (1, 600008), wants_sum=True), "rows split", {}),
     "small groups": (Case("GroupNorm", (3, 96, 8, 5), "Silu", _GROUPS), "planes fused", {}),
     "groups in clusters": (

@@ -26,6 +26,7 @@ EXCHANGES = [
     pytest.param(case, device, id=name)
     for name, case, device in [
         ("rows", Case("LayerNorm", (3, 1528)), SMALL),
+        ("odd planes", Case("InstanceNorm", (3, 11, 7, 7)), SMALL),
         ("cluster", Case("GroupNorm", (1, 6, 3672), "", {"num_groups": 2}), SMALL),
         ("split", Case("BatchStatsNorm", (70, 3, 40)), SMALL),
         ("chunks", Case("AddLayerNorm", (2, 22_008), wants_sum=True), SMALL_AND_OLD),

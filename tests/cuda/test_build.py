@@ -62,5 +62,12 @@ def test_vector_kernels_move_16_bytes_at_a_time(name):
     assert not re.search(r"(ld|st)\.global\S*\.[buf]16", KERNELS[name])
 
 
+def test_odd_rows_and_planes_are_loaded_in_vectors_too():
+    names = [name for name in KERNELS if re.search("segments_kernel.*Li1E", name)]
+    assert len(names) == 2 * 3
+    for name in names:
+        assert re.search(r"cp\.async\.cg\.shared\.global .*, 16;", KERNELS[name])
+
+
 def test_no_kernel_has_atomics():
     assert not re.search(r"\b(atom|red)\.", PTX)

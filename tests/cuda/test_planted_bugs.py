@@ -20,7 +20,8 @@ BUGS = {
     ),
     "no barrier in a reduction": ("reduce.h", "sync_block();", "", WRONG_VALUES),
     "the wrong plane's scale": ("segments.h", "scales.at(plane)", "scales.at(0)", WRONG_VALUES),
-    "no wait for copies": ("staged_packs.h", "await_copies();\n  }\n", "}\n", "copies in flight"),
+    "no wait for copies": ("staged_packs.h", "{ await_copies(); }", "{}", "copies in flight"),
+    "no barrier after a block's load": ("block_load.h", "sync_block();", "", WRONG_VALUES),
     "no cluster barrier": ("segments.h", "sync_cluster();", "", f"{WRONG_VALUES}|not running"),
     "no wait for the cluster": ("segments.h", "await_cluster();", "", "may not have started"),
 }

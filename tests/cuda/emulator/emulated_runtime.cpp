@@ -159,12 +159,13 @@ NORMONNX_EXPORT const char* normonnx_emulator_last_plan() {
                 R"( "width": %d, "lanes": %d, "threads": %d,)"
                 R"( "cluster_blocks": %d, "blocks": %ld, "pieces": %ld, "length": %ld,)"
                 R"( "chunks": %ld, "chunk_length": %ld, "shared_bytes": %zu,)"
-                R"( "workspace_bytes": %zu, "scratch_bytes": %zu, "combine_team": %d})",
+                R"( "workspace_bytes": %zu, "scratch_bytes": %zu, "combine_team": %d,)"
+                R"( "loads_by_block": %d})",
                 loops[static_cast<int>(runtime.last_problem.loop)],
                 strategies[static_cast<int>(plan.strategy)], runtime.launches, plan.width,
                 plan.lanes, plan.threads, plan.cluster_blocks, plan.blocks, plan.pieces,
                 plan.length, plan.chunks, plan.chunk_length, plan.shared_bytes,
-                plan.workspace_bytes, plan.scratch_bytes, plan.combine.team);
+                plan.workspace_bytes, plan.scratch_bytes, plan.combine.team, plan.loads_by_block);
   return text;
 }
 }
