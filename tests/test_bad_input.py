@@ -65,7 +65,7 @@ def chain_of_functions(count, calls):
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 MODELS = {
-    "missing": (lambda path: None, "No such file"),
+    "missing": (lambda path: None, "No such file" if os.name == "posix" else "cannot read"),
     "empty": (lambda path: path.touch(), "is empty"),
     "truncated": (lambda path: path.write_bytes(good().SerializeToString()[:9000]), "truncated"),
     "text": (lambda path: path.write_text("<html>Not found</html>"), "not an ONNX model"),

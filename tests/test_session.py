@@ -140,13 +140,13 @@ def test_other_providers_have_no_kernels(monkeypatch):
 
 
 @pytest.mark.parametrize("target", [None, "kernels"])
-def test_without_the_library_it_runs_and_says_how_to_get_it(demo, without_library, target):
-    model, feeds, expected = demo
+def test_without_the_library_it_runs_and_says_how_to_get_it(without_library, target):
     with pytest.warns(RuntimeWarning, match="pip install") as caught:
-        session = normonnx.Session(model, target=target, validate=True)
+        session = normonnx.Session(network(), target=target, validate=True)
     assert caught[0].filename == __file__
     assert session.report.target == (target or "standard")
-    assert_close(session.run(None, feeds), expected)
+    assert session.report.count("folded") == 1
+    assert_close(session.run(None, X), run(network(), X))
 
 
 def test_a_model_that_the_runtime_refuses():
