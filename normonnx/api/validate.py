@@ -78,13 +78,15 @@ def validate(
     run = _Run(subject, norms, feeds, saved, tolerance)
     verdicts += [run.in_runtime(name, runner) for name, runner in runners.items()]
     halved = run.in_float16(everywhere=precision is not None)
-    if precision or halved.checks:
+    if halved.checks:
         verdicts.append(halved)
     for verdict in verdicts:
         if verdict.error and inputs is None:
             verdict.error += _GENERATED_HINT
 
     notes = [*feeds.notes, *saved.notes]
+    if precision and not norms.oracles:
+        notes.append("the model has no norm to compute in float16")
     if uses_kernels(subject.model) and not has_library():
         notes.append(f"the custom ops ran as their function bodies, because {NO_LIBRARY}")
     return ValidationReport(

@@ -58,6 +58,11 @@ def test_an_epsilon_that_float16_loses():
     assert "lose their digits" in check.cause
 
 
+def test_a_model_without_norms_has_none_that_break():
+    report = normonnx.validate(model_of("y = Relu(x)"), precision="float16")
+    assert (report.passed, report.notes) == (True, ["the model has no norm to compute in float16"])
+
+
 def test_an_input_that_does_not_fit():
     (check,) = in_float16(model_of(standardize() + AFFINE), X * 1e5).norms
     assert "its input does not fit" in check.cause
