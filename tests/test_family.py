@@ -130,3 +130,10 @@ def test_an_unbiased_variance_over_a_dynamic_count_is_safe_in_float16():
     safe = optimized(model, "float16-safe", {"x": noise(3, 5)}).model
     assert "Cast" not in op_counts(safe)
     assert optimized(safe, "kernels", {"x": noise(3, 5)}).report.count("fused", "layer") == 1
+
+
+def test_primitives_leave_no_reduce_l2_where_the_length_is_read_elsewhere():
+    model = model_of("l = ReduceL2<axes=[2]>(x) c = Clip(l, eps) n = Div(x, c) y = Add(n, l)")
+    result = optimized(model, "primitives")
+    assert "ReduceL2" not in op_counts(result.model)
+    assert result.report.entries[0].cause == "shared"

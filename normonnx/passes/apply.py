@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from normonnx.choices import Pass
+from normonnx.choices import Pass, Target
 from normonnx.graph.graph import Graph
-from normonnx.passes import activations, fold, forms, local_response, unfolded, weights
+from normonnx.passes import activations, fold, forms, lengths, local_response, unfolded, weights
 from normonnx.passes.linear import repeated_layers
 from normonnx.passes.plan import Action, Decision, Plan, Settings
 from normonnx.passes.rewriter import Rewriter
@@ -28,6 +28,8 @@ def apply(graph: Graph, plan: Plan, settings: Settings) -> Plan:
     if any(each.match and each.replacement and holds_ort_op(graph, each.match) for each in others):
         for decision in _further_rewrites(graph, plan, settings):
             _carry_out(rewriter, decision)
+    if settings.target is Target.PRIMITIVES:
+        lengths.lower_lengths(rewriter, rewriter.carried_out())
     activations.rewrite_activations(rewriter)
 
     may_fold = Pass.FOLD not in settings.skipped

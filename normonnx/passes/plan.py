@@ -14,6 +14,7 @@ from normonnx.recognize.match import Match
 
 #: The kinds of decision that are not about a norm.
 AFFINE, HARD_SWISH, NEAR_MISS = "affine", "hard-swish", "near-miss"
+REDUCE_L2 = "reduce-l2"
 
 
 @dataclass(frozen=True)

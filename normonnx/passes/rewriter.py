@@ -93,6 +93,9 @@ class Rewriter:
         if not norms:
             self._added.append(Decision(kind, nodes, action, detail))
 
+    def add(self, decision: Decision) -> None:
+        self._added.append(decision)
+
     def record_left(self, nodes: Sequence[Node], reason: Reason, kind: str = AFFINE) -> None:
         self._added.append(Decision(kind, nodes, Action.LEFT, reason.text, reason.cause))
 

@@ -14,8 +14,8 @@ from functools import cached_property
 from typing import Any
 
 from normonnx.graph.nodes import Value
-from normonnx.recognize.layout import Axis, Pieces, covers, overlap, size_of, union
-from normonnx.sizes import Shape, Size, Symbol, multiply_powers
+from normonnx.recognize.layout import Axis, Pieces, covers, overlap, union
+from normonnx.sizes import Reduced, Shape, Size, Symbol, multiply_powers
 
 #: No norm needs more. Arithmetic that goes past these is not followed.
 MOST_TERMS, HIGHEST_POWER = 64, 4
@@ -265,11 +265,13 @@ def variance(over: Pieces) -> Polynomial:
 
 def is_mean_square(value: Polynomial) -> bool:
     """Whether this is a positive multiple of a variance or of a mean square, so not negative."""
-    for mean in (atom for atom in value.atoms if isinstance(atom, Mean)):
-        for square in (variance(mean.over), (INPUT**2).mean(mean.over)):
-            for scaled in (square, square * size_of(mean.over)):
-                if (value.multiple_of(scaled) or 0) > 0:
-                    return True
+    parts = value.by_input()
+    for mean in (atom for atom in value.atoms if isinstance(atom, Mean) and atom.of is X):
+        factor = parts.get(product((mean, 1)), ZERO)
+        is_count = all(isinstance(atom, Symbol | Reduced) for atom in factor.atoms)
+        if mean.power == 2 and is_count and min(factor.terms.values(), default=0) > 0:
+            squares = variance(mean.over), (INPUT**2).mean(mean.over)
+            return any(value.is_close(each * factor) for each in squares)
     return False
 
 

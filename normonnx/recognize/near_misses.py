@@ -16,6 +16,7 @@ from normonnx.tensors import is_float
 _REDUCTIONS = {
     *rules.REDUCTIONS,
     *("ReduceL1", "ReduceMax", "ReduceMin", "GlobalMaxPool", "GlobalLpPool", "AveragePool"),
+    *("ReduceLogSum", "ReduceLogSumExp", "ReduceProd"),
 }
 _SCALINGS = {"Mul", "Div", "BatchNormalization", "com.microsoft::QLinearMul"}
 _QUANTIZERS = {
@@ -30,7 +31,7 @@ _PASSED = {
     *(rules.NORM_RULES.keys() - rules.NORM_OPS.keys()),
     *_REDUCTIONS,
     *_QUANTIZED,
-    *("Exp", "Log", "Tile"),
+    *("Exp", "Log", "Sigmoid", "HardSigmoid", "Tanh", "Softplus", "Erf", "Tile"),
 }
 #: The most nodes from a norm's input to a reduction, and from there to the scaling.
 _MOST_BEFORE, _MOST_AFTER = 12, 24
