@@ -234,6 +234,11 @@ def with_a_stand_in_rewritten(model):
     next(node for node in model.proto.graph.node if node.op_type == "Mul").op_type = "Add"
 
 
+def with_an_unforeseen_op_on_blocked_data(model):
+    stand_in = next(node for node in model.proto.graph.node if node.op_type == "Mul")
+    model.proto.graph.node.append(onnx.helper.make_node("Abs", stand_in.input[:1], ["unforeseen"]))
+
+
 def unloadable(model):
     model.proto.graph.node[0].op_type = "Unheard"
 
@@ -244,7 +249,14 @@ def failing(model):
 
 @needs_blocks
 @pytest.mark.parametrize(
-    "surprise", [without_a_stand_in, with_a_stand_in_rewritten, unloadable, failing]
+    "surprise",
+    [
+        without_a_stand_in,
+        with_a_stand_in_rewritten,
+        with_an_unforeseen_op_on_blocked_data,
+        unloadable,
+        failing,
+    ],
 )
 def test_a_surprise_from_the_runtime_leaves_the_plain_layout(monkeypatch, surprise):
     def optimize(*arguments, **keywords):

@@ -20,6 +20,12 @@ from normonnx.passes.session.kernel import NORM, addend_index, attribute
 BLOCKED_DOMAIN = "com.microsoft.nchwc"
 # ONNX allows any attribute that begins so. It also keeps two stand-ins from being merged.
 _MARK = "__normonnx_stand_in"
+#: Ops of other domains whose result is known to be blocked if their inputs are.
+_KEEPING_LAYOUT = {
+    *("Add", "Sum", "Mul", "Concat", "Reshape"),
+    *("Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"),
+    *("Gelu", "QuickGelu"),
+}
 
 
 def has_marked_kernels(model: Model) -> bool:
@@ -37,7 +43,7 @@ def in_blocked_layout(model: Model, optimize: Callable[[Model], Model], block: i
         return None
     blocked = _blocked_tensors(graph)
     pairs = list(zip(stand_ins, kernels, strict=True))
-    if not any(node.output[0] in blocked for node in stand_ins):
+    if blocked is None or not any(node.output[0] in blocked for node in stand_ins):
         return None
     if not all(_is_intact(node, kernel, blocked) for node, kernel in pairs):
         return None
@@ -72,14 +78,18 @@ def _with_stand_ins(model: Model) -> Model:
     return model
 
 
-def _blocked_tensors(graph: onnx.GraphProto) -> dict[str, str]:
-    """The op that gives each. The layout is entered by a node of its domain, and left by one."""
+def _blocked_tensors(graph: onnx.GraphProto) -> dict[str, str] | None:
+    """The op that gives each. None if one is read in a way that leaves the result's layout open."""
     blocked: dict[str, str] = {}
     for node in topological(graph.node):
         if node.domain == BLOCKED_DOMAIN:
             is_blocked = node.op_type != "ReorderOutput"
         else:
             is_blocked = any(name in blocked for name in node.input)
+            data = node.input[:1] if node.op_type in ("Reshape", "Clip") else node.input
+            is_known = node.op_type in _KEEPING_LAYOUT and all(name in blocked for name in data)
+            if is_blocked and not is_known:
+                return None
         if is_blocked:
             blocked |= dict.fromkeys(node.output, node.op_type)
     return blocked
@@ -92,8 +102,7 @@ def _is_intact(stand_in: onnx.NodeProto, kernel: onnx.NodeProto, blocked: dict[s
     if addend_index(kernel) is None:
         return x == other
     # Tensors that may broadcast are reshaped to five axes, and back after the op.
-    are_reshaped = blocked.get(x) == blocked.get(other) == "Reshape"
-    return (x in blocked) == (other in blocked) and not are_reshaped
+    return not blocked.get(x) == blocked.get(other) == "Reshape"
 
 
 def _put_back(stand_in: onnx.NodeProto, kernel: onnx.NodeProto, block: int) -> None:

@@ -15,9 +15,11 @@ from normonnx.passes.session.kernel import (
 )
 from normonnx.tensors import FLOAT32
 
-#: Ops that ONNX Runtime carries in the blocked layout, or fuses into a Conv.
+_JOINING = {"Add", "Sub", "Sum", "Mul", "Div", "Concat"}
+#: Ops that ONNX Runtime carries in the blocked layout, fuses into a Conv, or may remove as idle.
 _CARRIED = {
-    *("Add", "Sum", "Mul", "Concat", "BatchNormalization", "Identity", "Dropout"),
+    *_JOINING,
+    *("BatchNormalization", "Identity", "Dropout", "Cast"),
     *("Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish"),
     *("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "Upsample", "Pad"),
 }
@@ -76,7 +78,7 @@ def _images(node: Node, kernels: set[Node]) -> list[Value]:
         return [node.inputs[0]] if addend is None else [node.inputs[0], node.inputs[addend]]
     if node.op not in _CARRIED or node.attributes.get("mode") in (b"reflect", b"edge", b"wrap"):
         return []
-    data = node.inputs if node.op in ("Add", "Sum", "Mul", "Concat") else node.inputs[:1]
+    data = node.inputs if node.op in _JOINING else node.inputs[:1]
     return [value for value in data if not value.is_constant]
 
 
