@@ -33,6 +33,10 @@ _RATIOS = {
 }
 
 
+def _twin_of(path: Path) -> Path:
+    return path.with_stem(path.stem.rpartition("_")[0] + _TWIN)
+
+
 def _calls(path: Path, threads: int, with_openvino: bool) -> dict[str, Callable[[], object]]:
     feeds = dict(np.load(path.with_suffix(".npz")))
 
@@ -40,9 +44,8 @@ def _calls(path: Path, threads: int, with_openvino: bool) -> dict[str, Callable[
         return partial(kind(model, ort_options(threads), [CPU]).run, None, feeds)
 
     calls = {"stock": call(ort.InferenceSession, path), "ours": call(normonnx.Session, path)}
-    twin = path.with_stem(path.stem.rpartition("_")[0] + _TWIN)
-    if twin.exists():
-        calls["twin"] = call(ort.InferenceSession, twin)
+    if _twin_of(path).exists():
+        calls["twin"] = call(ort.InferenceSession, _twin_of(path))
     if with_openvino:
         with suppress(RuntimeError):  # It cannot run every model. The cell stays empty.
             infer = partial(openvino_request(path, threads).infer, feeds, share_inputs=True)
@@ -56,13 +59,15 @@ def _print_row(*cells: str) -> None:
 
 
 def print_table(paths: list[Path], threads: int, seconds: float, with_openvino: bool) -> None:
-    _print_row(f"{threads} thread{'s' * (threads > 1)}", "stock ORT", *_RATIOS)
-    _print_row("---", *["--:"] * (1 + len(_RATIOS)))
-    columns: dict[str, list[float]] = {name: [] for name in _RATIOS}
+    is_timed = {"openvino": with_openvino, "twin": any(_twin_of(path).exists() for path in paths)}
+    ratios = {n: pair for n, pair in _RATIOS.items() if all(is_timed.get(x, True) for x in pair)}
+    _print_row(f"{threads} thread{'s' * (threads > 1)}", "stock ORT", *ratios)
+    _print_row("---", *["--:"] * (1 + len(ratios)))
+    columns: dict[str, list[float]] = {name: [] for name in ratios}
     for path in paths:
         timings = time_interleaved(_calls(path, threads, with_openvino), seconds, rounds=8)
-        cells = dict.fromkeys(_RATIOS, "")
-        for name, (top, bottom) in _RATIOS.items():
+        cells = dict.fromkeys(ratios, "")
+        for name, (top, bottom) in ratios.items():
             if top in timings and bottom in timings:
                 columns[name].append(timings[top].median / timings[bottom].median)
                 cells[name] = f"{columns[name][-1]:.2f}×"
@@ -77,9 +82,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each runtime and model")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each runtime and model")
     parser.add_argument("--openvino", action=argparse.BooleanOptionalAction, default=True)
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
     paths = [given.folder / f"{name}.onnx" for name in given.names]
     paths = paths or [p for p in sorted(given.folder.glob("*.onnx")) if not p.stem.endswith(_TWIN)]
     if not paths or not all(map(Path.exists, paths)):
