@@ -284,18 +284,20 @@ def _mean(x: Array, axes: tuple[int, ...], correction: int = 0) -> Array:
 def _moments(x: Array, axes: tuple[int, ...], correction: int = 0) -> tuple[Array, Array]:
     mean = _mean(x, axes)
     with np.errstate(all="ignore"):
-        return mean, _mean(np.square(x - mean), axes, correction)
+        centred = np.asarray(x - mean)
+        return mean, _mean(np.square(centred, out=centred), axes, correction)
 
 
 def _unit(x: Array, mean: Array, var: Array, epsilon: float, place: str = "inside") -> Array:
     with np.errstate(all="ignore"):
         match Place(place):
             case Place.INSIDE:
-                return (x - mean) / np.sqrt(var + epsilon)
+                deviation = np.sqrt(var + epsilon)
             case Place.OUTSIDE:
-                return (x - mean) / (np.sqrt(var) + epsilon)
+                deviation = np.sqrt(var) + epsilon
             case Place.FLOOR:
-                return (x - mean) / np.maximum(np.sqrt(var), epsilon)
+                deviation = np.maximum(np.sqrt(var), epsilon)
+        return (x - mean) / deviation
 
 
 def _per_channel(values: ArrayLike, x: Array, name: str) -> Array:

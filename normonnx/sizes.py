@@ -6,9 +6,12 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 Base = TypeVar("Base", bound=Hashable)
+#: The layers of a model ask the same few questions of their sizes over and over.
+_REMEMBERED = 4096
 
 
 class Symbol(NamedTuple):
@@ -34,11 +37,12 @@ class Size:
     factor: Fraction
     powers: frozenset[tuple[Symbol | Reduced, int]]
 
+    def __hash__(self) -> int:
+        # A set keeps its hash, and a Fraction computes it slowly each time.
+        return hash((self.factor.numerator, self.powers))
+
     def __mul__(self, other: Any) -> Any:
-        if isinstance(other, Size):
-            powers = multiply_powers(self.powers, other.powers)
-            return _simplest(self.factor * other.factor, powers)
-        return _simplest(self.factor * Fraction(other), self.powers)
+        return _product(self, other)
 
     __rmul__ = __mul__
 
@@ -70,6 +74,7 @@ def renamed(size: Size, rename: Callable[[Symbol], Symbol]) -> Dim:
     return result
 
 
+@lru_cache(_REMEMBERED)
 def are_named_alike(left: Dim, right: Dim) -> bool:
     """Whether the file hints that two sizes are equal. At run time, either may yet be 1."""
 
@@ -96,6 +101,7 @@ def multiply_powers(
     return frozenset(item for item in powers.items() if item[1])
 
 
+@lru_cache(_REMEMBERED, typed=True)
 def ratio(top: Any, bottom: Any) -> Any:
     """The exact quotient: an int where it is one, or else a Fraction or a Size."""
     if isinstance(bottom, Size):
@@ -159,6 +165,13 @@ def reshape_target(shape: Shape, wanted: Shape) -> list[int] | None:
         for axis, dim in enumerate(wanted)
     ]
     return target if target.count(-1) <= 1 and 0 not in wanted else None
+
+
+@lru_cache(_REMEMBERED, typed=True)
+def _product(size: Size, other: Any) -> Any:
+    if isinstance(other, Size):
+        return _simplest(size.factor * other.factor, multiply_powers(size.powers, other.powers))
+    return _simplest(size.factor * Fraction(other), size.powers)
 
 
 def _simplest(factor: Fraction, powers: frozenset[tuple[Symbol | Reduced, int]]) -> Any:

@@ -119,18 +119,22 @@ class ShapeInference:
             self._proven |= proven
             for value in proven:
                 self._assign_proven(value)
-            self._infer_scope_again(main)
+            changed = set(proven)
+            for node in main.ordered():
+                if node.bodies or not changed.isdisjoint(node.inputs):
+                    self._infer_with_bodies_again(node)
+                    changed.update(filter(None, node.outputs))
 
     def _assign_proven(self, value: Value) -> None:
         if value.shape is None and value in self._proven:
             self._symbols.assign(value, [None] * self._proven[value])
 
-    def _infer_scope_again(self, scope: Scope) -> None:
-        for node in scope.ordered():
-            for body in node.bodies:
-                self._control_flow.inherit(body, node)
-                self._infer_scope_again(body)
-            self._infer_again(node)
+    def _infer_with_bodies_again(self, node: Node) -> None:
+        for body in node.bodies:
+            self._control_flow.inherit(body, node)
+            for inner in body.ordered():
+                self._infer_with_bodies_again(inner)
+        self._infer_again(node)
 
     def _infer_again(self, node: Node) -> None:
         self.infer(node)
