@@ -24,9 +24,24 @@ SPELLED = """g (float[2,4,3,5] x) => (float[2,4,3,5] y) {
     rn = Div(r, rs) rk = Mul(rn, k) z = Sub(rk, r)
     zm = ReduceMean<axes=[2,3]>(z) zd = Sub(z, zm) zq = Mul(zd, zd) zv = ReduceMean<axes=[2,3]>(zq)
     ze = Add(zv, e) zs = Sqrt(ze) zn = Div(zd, zs) style = GlobalMaxPool(x) y = Mul(zn, style) }"""
+LAST = """g (float[2,4,3,5] x) => (float[2,4,3,5] y) {
+    m = ReduceMean<axes=[1,2]>(x) d = Sub(x, m) q = Mul(d, d) v = ReduceMean<axes=[1,2]>(q)
+    s = Sqrt(v) o = Add(s, e) n = Div(d, o) p = Mul(n, k) t = Tanh(p)
+    g = ReduceL2<axes=[1,2]>(t) a = ReduceMean<axes=[3]>(g) w = Add(a, e) r = Div(g, w)
+    u = Mul(t, r) z = Mul(u, k) y = Add(z, t) }"""
+GUARDED = {
+    "guarded-layer": ("layer", {"epsilon_place": "outside"}),
+    "guarded-rms": ("rms", {"epsilon_place": "floor"}),
+    "guarded-instance": ("instance", {"epsilon_place": "floor"}),
+    "guarded-group": ("group", {"epsilon_place": "outside"}),
+    "guarded-batch": ("batch", {"epsilon_place": "outside", "batch_statistics": True}),
+    "l2-silu": ("l2", {"epsilon_place": "inside", "activation": "silu"}),
+}
 
 
-@pytest.mark.parametrize("path", sorted(STORED.glob("*/*.onnx")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(STORED.glob("*/*.onnx")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
 def test_a_stored_model_keeps_its_result(path):
     arrays = np.load(path.with_name("results.npz"))
     feeds, expected = {"x": arrays["x"]}, [arrays[path.stem]]
@@ -43,14 +58,21 @@ def store_this_release():
     (folder := STORED / version("normonnx")).mkdir(parents=True)
     spelled = parse(SPELLED, opset=11, e=1e-3, k=noise(5), last=noise(4))
     feeds = feeds_for(spelled)
-    results = {"spelled": run(spelled, feeds)[0]}
-    normonnx.optimize(spelled, "kernels").save(folder / "spelled.onnx")
+    results = {}
+    for name, model in (("spelled", spelled), ("last", parse(LAST, e=0.1, k=noise(5)))):
+        results[name] = run(model, feeds)[0]
+        normonnx.optimize(model, "kernels").save(folder / f"{name}.onnx")
     for kind in KINDS:
         activation = {"group": "silu", "instance": "relu", "layer": "gelu"}.get(kind)
         model, reference = exported(kind, SHAPE, "custom", activation=activation)
         onnx.save(model, folder / f"{kind}.onnx")
         y = reference(feeds["x"])
         results[kind] = normonnx.reference.activate(y, activation) if activation else y
+    for name, (kind, options) in GUARDED.items():
+        options = {"epsilon": 0.1, **options}
+        model, _ = exported(kind, SHAPE, "custom", ("N", 4, "H", 5), **options)
+        onnx.save(model, folder / f"{name}.onnx")
+        results[name] = run(exported(kind, SHAPE, "subgraph", **options)[0], feeds)[0]
     np.savez(folder / "results.npz", **feeds, **results)
 
 
