@@ -39,12 +39,17 @@ TOOLS = {
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "GlobalAveragePool")
 #: What may stand between a norm's reduction and its root: a share, an ε, casts and quantizers.
 _BEFORE_ROOT = ("Add", "Mul", "Div", "Cast", "Reshape", "QuantizeLinear", "DequantizeLinear")
-_RUNTIME_NORM = re.compile(r"(Skip|Simplified|Embed).*LayerNormalization|(Skip)?GroupNorm")
+_ORT_NORM = re.compile(r"(Skip|Simplified|Embed).*LayerNormalization|(Skip)?GroupNorm")
 
 
-def undone(path: Path) -> int:
-    """The norms that are neither folded nor one portable op. normonnx has no part in this count."""
-    nodes = onnx.load(path, load_external_data=False).graph.node
+def undone(path: Path) -> str:
+    """The norms that are neither folded nor one op, then those in ops that only ORT knows.
+
+    normonnx has no part in these counts.
+    """
+    model = onnx.load(path, load_external_data=False)
+    nodes = model.graph.node
+    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     producers = {name: node for node in nodes for name in node.output}
 
     def follows(node: onnx.NodeProto, ops: Container[str], steps: int) -> bool:
@@ -64,11 +69,14 @@ def undone(path: Path) -> int:
             is_training = any(each.name == "training_mode" and each.i for each in node.attribute)
             is_measured = is_training or follows(node, _REDUCTIONS, 1)
             return is_measured or follows(node, ["Conv", "ConvTranspose"], 1)
-        if node.domain == "normonnx":
-            return False
-        return node.op_type == "ReduceL2" or bool(_RUNTIME_NORM.fullmatch(node.op_type))
+        return node.op_type == "ReduceL2"
 
-    return sum(map(is_undone, nodes))
+    def is_orts_own(node: onnx.NodeProto) -> bool:
+        is_early = node.op_type == "LayerNormalization" and opset < 17
+        return node.domain != "normonnx" and (is_early or bool(_ORT_NORM.fullmatch(node.op_type)))
+
+    left, orts_own = sum(map(is_undone, nodes)), sum(map(is_orts_own, nodes))
+    return f"{left} + {orts_own}" if orts_own else str(left)
 
 
 def listed(path: Path) -> int:
@@ -81,7 +89,7 @@ def compare(path: Path, modules: int | None, repeats: int) -> tuple[list[str], l
         path.stem,
         "" if modules is None else str(modules),
         str(listed(path)),
-        str(undone(path)),
+        undone(path),
     ]
     costs = [path.stem, f"{path.stat().st_size / 1e6:.0f}"]
     for arguments in TOOLS.values():
@@ -89,7 +97,7 @@ def compare(path: Path, modules: int | None, repeats: int) -> tuple[list[str], l
             files = {"IN": path, "OUT": Path(folder, "out.onnx")}
             try:
                 cost = str(cost_of([files.get(each, each) for each in arguments], repeats))
-                count = str(undone(files["OUT"]))
+                count = undone(files["OUT"])
             except subprocess.CalledProcessError:
                 count = cost = "fails"
         counts.append(count)
