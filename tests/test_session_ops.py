@@ -81,6 +81,7 @@ def ran(model, feeds=None, options=None, **keywords):
         events = json.loads(Path(session.end_profiling()).read_text())
     assert [each.name for each in session.get_outputs()] == [o.name for o in model.graph.output]
     assert_close(outputs, run(model, feeds), 3e-5)
+    assert not session.report.foreign_ops
     return Counter(each["args"]["op_name"] for each in events if "kernel_time" in each["name"])
 
 
@@ -295,11 +296,13 @@ def test_a_model_that_is_saved_holds_only_ops_of_the_format(tmp_path):
 
 @needs_blocks
 def test_a_model_that_would_gain_nothing_is_loaded_once(monkeypatch):
-    monkeypatch.setattr(prepare, "optimized_by_runtime", None)
+    loads = []
+    monkeypatch.setattr(prepare, "optimized_by_runtime", lambda model, **_: loads.append(model))
     body = step(NORMS, "instance", "a", "b") + 'z = Pad<mode="reflect">(b, pads)'
     model = network(body)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([0, 0, 1, 1] * 2), "pads"))
     assert ran(model)["InstanceNorm"] == 1
+    assert not loads
 
 
 @needs_blocks

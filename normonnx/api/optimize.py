@@ -23,6 +23,8 @@ from normonnx.passes.forms import plan
 from normonnx.passes.plan import Action, Decision, Plan, Settings
 from normonnx.passes.report import Entry, Report
 from normonnx.passes.rewriter import LOWEST_OPSET
+from normonnx.passes.session.kernel import SESSION_OPS
+from normonnx.passes.session.prepare import use_session_ops
 from normonnx.recognize.custom import ops_that_may_reduce_nothing
 from normonnx.recognize.find import find
 from normonnx.recognize.regions import NO_EPSILON, TRAINING
@@ -105,8 +107,11 @@ def inspect(model: ModelSource, target: str = "standard", **options: Any) -> Rep
     return _optimize(model, target, **options).report
 
 
-def run_passes(model: Model, settings: Settings) -> Result:
-    """Find, plan and apply. Edits the model in place."""
+def run_passes(model: Model, settings: Settings, session_ops: bool = False) -> Result:
+    """Find, plan and apply. Edits the model in place.
+
+    With `session_ops`, the result may hold ops that only the kernel library on a CPU can run.
+    """
     nodes_before, moved = _count_nodes(model), Plan()
     if settings.opset is not None:
         from normonnx.passes.opset import convert_opset
@@ -121,9 +126,12 @@ def run_passes(model: Model, settings: Settings) -> Result:
     decisions = apply(graph, plan(graph, findings, settings), settings)
     entries = list(map(Entry.of, _as_first_found(decisions, moved)))
     guarded = ops_that_may_reduce_nothing(graph)
+    if session_ops:
+        use_session_ops(graph)
     add_functions(graph.finish().proto, guarded)
     report = Report(settings.target, entries, nodes_before, _count_nodes(model))
-    report.foreign_ops = foreign_ops(model.proto)
+    foreign = foreign_ops(model.proto)
+    report.foreign_ops = {op: count for op, count in foreign.items() if op not in SESSION_OPS}
     return Result(model, report)
 
 

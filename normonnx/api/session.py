@@ -15,18 +15,17 @@ import onnxruntime as ort
 
 from normonnx.api.optimize import run_passes
 from normonnx.choices import Target
-from normonnx.errors import InputError, ModelError
+from normonnx.errors import InputError, NormOnnxError
 from normonnx.execute.memory import is_large, lean_source, release_freed_memory
 from normonnx.execute.options import data_folder, reading_data_from, writing_no_files
 from normonnx.execute.ort import CPU, CUDA, translating_errors, uses_kernels, with_kernels
 from normonnx.execute.overrides import Overrides, load_with_overrides
 from normonnx.execute.providers import Provider, prepare_cuda
-from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, read_structure
 from normonnx.graph.save import runnable
 from normonnx.passes.plan import Settings
 from normonnx.passes.report import Report
-from normonnx.passes.session.prepare import try_blocked_layout, use_session_ops
+from normonnx.passes.session.prepare import try_blocked_layout
 from normonnx.reasons import Cause
 
 _NORM_FUSIONS = (
@@ -51,7 +50,6 @@ class _Prepared:
     model: Model
     report: Report
     overrides: Overrides
-    has_session_ops: bool
 
 
 class Session(ort.InferenceSession):
@@ -136,16 +134,10 @@ class Session(ort.InferenceSession):
         target = self._given_target or (Target.STANDARD if why_no_kernels else Target.KERNELS)
         is_free = self._given_target is None
         settings = Settings(target, in_session=provider.name == CPU, keeps_fast_ops=is_free)
-        result = run_passes(model, settings)
-        model = result.stored
-        has_kernels = provider.name == CPU and not why_no_kernels and uses_kernels(model)
-        has_session_ops = has_kernels and not self._shows_its_model()
-        if has_session_ops:
-            graph = Graph(model)
-            use_session_ops(graph)
-            graph.finish()
-        overrides.remove_inputs(model)
-        return _Prepared(provider, why_no_kernels, model, result.report, overrides, has_session_ops)
+        session_ops = provider.name == CPU and not why_no_kernels and not self._shows_its_model()
+        result = run_passes(model, settings, session_ops)
+        overrides.remove_inputs(result.stored)
+        return _Prepared(provider, why_no_kernels, result.stored, result.report, overrides)
 
     def _shows_its_model(self) -> bool:
         """A model that is checked or saved holds only ops of the format."""
@@ -157,17 +149,14 @@ class Session(ort.InferenceSession):
     ) -> None:
         options = self._sess_options = self._options_for(prepared)
         # ONNX Runtime would put a weight of the caller's in the place of a reordered one.
-        if prepared.has_session_ops and not (
-            prepared.overrides.inputs or prepared.overrides.external
-        ):
-            with ExitStack() as files:
+        if not prepared.overrides.inputs and not prepared.overrides.external:
+            # Whatever goes wrong on this way, the model is loaded as it is.
+            with ExitStack() as files, suppress(NormOnnxError), translating_errors(_CANNOT_LOAD):
                 disabled = self._disabled_optimizers(prepared)
                 if blocked := try_blocked_layout(prepared.model, files, options, disabled):
-                    with suppress(ModelError), translating_errors(_CANNOT_LOAD):
-                        return self._load(
-                            replace(prepared, model=blocked), providers, provider_options
-                        )
-        return self._load(prepared, providers, provider_options)
+                    self._load(replace(prepared, model=blocked), providers, provider_options)
+                    return
+        self._load(prepared, providers, provider_options)
 
     def _load(
         self, prepared: _Prepared, providers: Providers, provider_options: ProviderOptions

@@ -13,6 +13,7 @@ from normonnx.graph.nodes import Node, Value
 from normonnx.kinds import KINDS, Over
 
 NORM, ADD_NORM = "SessionNorm", "SessionAddNorm"
+SESSION_OPS = {f"{ops.DOMAIN}::{name}" for name in (NORM, ADD_NORM)}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from normonnx.errors import NormOnnxError
+from normonnx import ops
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model
 from normonnx.passes.session.blocked import has_marked_kernels, in_blocked_layout
@@ -21,6 +21,7 @@ from normonnx.passes.session.runtime import block_size, optimized_by_runtime
 
 def use_session_ops(graph: Graph) -> None:
     """Fuse the kernels' neighbours, and mark the kernels that `try_blocked_layout` is to move."""
+    graph.opsets.setdefault(ops.DOMAIN, ops.VERSION)
     fuse_neighbours(graph)
     mark_convolutional(graph)
 
@@ -28,16 +29,14 @@ def use_session_ops(graph: Graph) -> None:
 def try_blocked_layout(
     model: Model, files: ExitStack, options: ort.SessionOptions, disabled: Collection[str]
 ) -> Model | None:
-    """None where the model is to stay as it is. The result can be read until `files` closes."""
+    """None where the model is to stay as it is. The result can be read until `files` closes.
+
+    It may also raise, as on the caller's own custom ops or a full disk.
+    """
     extended = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     changes_layout = options.graph_optimization_level.value > extended.value
     if not changes_layout or not has_marked_kernels(model) or not (block := block_size()):
         return None
-    try:
-        folder = files.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        optimize = partial(
-            optimized_by_runtime, folder=Path(folder), given=options, disabled=disabled
-        )
-        return in_blocked_layout(model, optimize, block)
-    except (NormOnnxError, OSError):  # Such as the caller's own custom ops, or a full disk.
-        return None
+    folder = Path(files.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+    optimize = partial(optimized_by_runtime, folder=folder, given=options, disabled=disabled)
+    return in_blocked_layout(model, optimize, block)
