@@ -1,6 +1,7 @@
 # The CPU kernels' checks and benchmark, which docs/kernels.md explains.
 OLDEST_ORT := 1.20.1
 JOBS ?= 2
+ISAS ?= sse2 avx2 avx512 neon
 ORT_CPP ?= build/onnxruntime-cpp
 
 .PHONY: ci-cpu setup-cross test-isa test-sanitize test-aarch64 test-abi test-cpp-example \
@@ -18,7 +19,7 @@ build_library = cmake -S custom_ops -B $(1) --log-level=WARNING -DXSIMD_INCLUDE_
 	&& MAKEFLAGS=--no-print-directory cmake --build $(1) -j $(JOBS)
 
 # $(call on_each_isa,command). NORMONNX_ISA is a cap, so what the machine lacks is skipped.
-on_each_isa = for isa in sse2 avx2 avx512 neon; do \
+on_each_isa = for isa in $(ISAS); do \
 	export NORMONNX_ISA=$$isa; \
 	found=$$($(PYTHON) -c 'import normonnx.execute.library as l; print(l.instruction_set())') || exit; \
 	if [ $$found = $$isa ]; then echo "On $$isa:"; $(1) || exit; else echo "No $$isa here."; fi; done
@@ -38,7 +39,8 @@ test-isa: setup
 	@$(call on_each_isa,$(kernel_tests) tests/kernels)
 
 test-oldest-ort: setup build/onnxruntime-$(OLDEST_ORT)
-	PYTHONPATH=build/onnxruntime-$(OLDEST_ORT) $(kernel_tests) tests/kernels/test_ort.py tests/kernels/test_refusals.py
+	PYTHONPATH=build/onnxruntime-$(OLDEST_ORT) $(kernel_tests) \
+		$(patsubst %,tests/kernels/test_%.py,ort refusals broadcast)
 
 test-abi: | $(ORT_CPP)
 	$(CXX) -std=c++17 -fsyntax-only -Wno-ignored-attributes -Icustom_ops $(ort_headers) tests/native/check_abi.cpp
@@ -73,7 +75,7 @@ build-aarch64: build/xsimd
 
 test-aarch64: setup build-aarch64
 	NORMONNX_RUN_OPS="qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/run_ops" \
-		$(kernel_tests) tests/kernels/test_values.py tests/kernels/test_schedules.py
+		$(kernel_tests) $(patsubst %,tests/kernels/test_%.py,values schedules broadcast fusions)
 
 build/zig: | setup
 	$(PYTHON) -m pip install -q --target $@ "ziglang==0.14.*"

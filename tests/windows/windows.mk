@@ -6,11 +6,10 @@ wine = $(PYTHON) tests/windows/wine.py $(windows)/prefix
 # -P keeps the checkout off the path, so that the installed wheel is what runs.
 windows_python = $(wine) $(windows)/python/python.exe -P
 
-# Left out: what needs a compiler, `sh` or `mprotect`.
-WINDOWS_TESTS ?= tests --ignore=tests/cuda --ignore=tests/test_docs.py \
-	--ignore=tests/kernels/test_memory.py
+# Left out: what needs a compiler or `sh`.
+WINDOWS_TESTS ?= tests --ignore=tests/cuda --ignore=tests/test_docs.py
 quick_windows_tests := tests/test_files.py tests/test_bad_input.py tests/test_cli.py \
-	tests/kernels/test_values.py tests/kernels/test_ort.py
+	tests/kernels/test_values.py tests/kernels/test_ort.py tests/test_session_ops.py
 
 setup-wine: setup-mingw
 	$(call apt_install,wine,wine wine64)
