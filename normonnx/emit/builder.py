@@ -164,7 +164,9 @@ class Builder:
             )
         }
         del self.nodes[first:]
-        return self.op("If", self.op("Cast", self.op("Size", x), to=TensorProto.BOOL), **branches)
+        # ONNX Runtime has no Size for bfloat16.
+        size = self.op("ReduceProd", self.op("Shape", x), keepdims=0)
+        return self.op("If", self.op("Cast", size, to=TensorProto.BOOL), **branches)
 
     def rename(self, result: str, name: str) -> None:
         """Give the tensor `result` its final name."""

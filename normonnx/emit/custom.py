@@ -81,7 +81,7 @@ def _through_instances(frame: Frame) -> str:
         return frame.affine(frame.grouped(normalize))
     rows = Tensor(b.op("Flatten", frame.x.name, axis=norm.axes[0]), FLOAT32, (shape[0], shape[2]))
     y = replace(frame, x=rows).grouped(normalize)
-    return frame.affine(b.op("Reshape", y, b.op("Shape", frame.x.name)))
+    return frame.affine(frame.shaped_like_input(y))
 
 
 def _suits(op: ops.CustomOp, norm: Norm) -> bool:

@@ -15,12 +15,12 @@ import numpy as np
 
 from normonnx.choices import Kind, Place
 from normonnx.emit.builder import Builder
-from normonnx.emit.parts import Frame, framed
+from normonnx.emit.parts import Frame, framed, wide
 from normonnx.emit.stages import Stages
 from normonnx.kinds import Over
 from normonnx.norm import Norm
-from normonnx.sizes import Dim, count, ratio
-from normonnx.tensors import Operand, Tensor, calculate, shape_of
+from normonnx.sizes import Dim, count, ratio, symbol
+from normonnx.tensors import FLOAT16, Operand, Tensor, calculate, shape_of
 
 #: The smallest float16 that is not subnormal. Much hardware takes smaller ones for 0.
 _SMALLEST = 2.0**-14
@@ -28,17 +28,19 @@ _SMALLEST = 2.0**-14
 _PEAK = 8.0
 
 
-def why_not_safe(x: Tensor, opset: int) -> str | None:
+def why_not_safe(x: Tensor, opset: int, takes_last_axes: bool = False) -> str | None:
     if opset < 8:
         return "its safe form needs opset 8"
-    if x.shape is None:
+    if x.shape is None and not (opset >= 11 and takes_last_axes):
         return "the rank of its input is not known"
     return None
 
 
 def emit_float16_safe(b: Builder, norm: Norm, x: Tensor) -> list[str]:
     norm = norm.biased(x.shape)
-    return framed(b, norm, x, x.dtype, _arithmetic, norm.record.over is not Over.GROUPS)
+    # bfloat16 has too few digits for the form, and ONNX Runtime has no arithmetic in it.
+    dtype = x.dtype if x.dtype == FLOAT16 else wide(x.dtype)
+    return framed(b, norm, x, dtype, _arithmetic, norm.record.over is not Over.GROUPS)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def _arithmetic(frame: Frame) -> str:
     norm, x = frame.norm, frame.x
     if not norm.takes_statistics:
         return frame.affine(_stored(frame))
+    if x.shape is None:
+        return _as_rows(frame)
     if norm.kind in _SPECIAL:
         return _SPECIAL[norm.kind](frame)
     if norm.record.over is not Over.GROUPS:
@@ -66,6 +70,17 @@ def _arithmetic(frame: Frame) -> str:
     return frame.affine(
         frame.grouped(lambda view: _unit(frame, Tensor(view, x.dtype, shape), [2], merged))
     )
+
+
+def _as_rows(frame: Frame) -> str:
+    """Stages need a rank, so the trailing axes become the rows of a matrix."""
+    b, norm, x = frame.b, frame.norm, frame.x
+    rows = b.op("Flatten", x.name, axis=norm.axes[0])
+    y = _unit(frame, Tensor(rows, x.dtype, (symbol("N"), symbol("S"))), [1])
+    shapes = [operand.shape for operand in norm.parameters.values()]
+    if len(norm.axes) == 1 and all(shape is not None and len(shape) <= 1 for shape in shapes):
+        return frame.shaped_like_input(frame.affine(y))
+    return frame.affine(frame.shaped_like_input(y))
 
 
 def _unit(frame: Frame, x: Tensor, axes: Sequence[int], merged: Sequence[Dim] = ()) -> str:

@@ -14,7 +14,7 @@ from normonnx.choices import Activation
 from normonnx.emit.builder import MOST_REPEATS, Builder
 from normonnx.kinds import statistics_axes
 from normonnx.norm import Norm
-from normonnx.sizes import Dim, Shape, count, is_static
+from normonnx.sizes import Dim, Shape, count, is_static, symbol
 from normonnx.tensors import FLOAT32, FLOAT64, Operand, Tensor, expand, reshape, shape_of
 
 NEUTRAL = {"scale": np.ones(()), "bias": np.zeros(())}
@@ -96,11 +96,16 @@ class Frame:
                 y = self.b.op(op, y, self.broadcast(name))
         return y
 
+    def shaped_like_input(self, y: str) -> str:
+        later_sizes = [symbol("?")] if self.x.shape is None else self.x.shape[1:]
+        return self.b.reshape_to(y, self.b.op("Shape", self.x.name), later_sizes)
+
     def grouped(self, normalize: Callable[[str], str]) -> str:
         """Apply `normalize` to the (N, groups, rest) view of the input."""
         b, groups = self.b, self.norm.groups
         sizes = b.op("Shape", self.x.name)
         samples, _, *positions = shape_of(self.x)
+        later_sizes = [self.channels, *positions]
         if isinstance(samples, int):
             view = b.op("Reshape", self.x.name, b.ints([0, groups, -1]))
         else:
@@ -108,8 +113,8 @@ class Frame:
             number = b.op("Reshape", b.number("num_groups", groups, np.int64), b.ints([1]))
             size = b.op("Div", b.op("ReduceProd", b.slice(sizes, 1, self.rank)), number)
             target = b.op("Concat", b.slice(sizes, 0, 1), number, size, axis=0)
-            view = b.reshape_to(self.x.name, target, positions)
-        return b.reshape_to(normalize(view), sizes, positions)
+            view = b.reshape_to(self.x.name, target, later_sizes)
+        return b.reshape_to(normalize(view), sizes, later_sizes)
 
     def activate(self, y: str) -> str:
         op, constant = self.b.op, self.constant

@@ -38,14 +38,18 @@ class Stages:
         """`op` is ReduceMean or ReduceSum."""
         if None in self._factors.values():
             return self._pooled(op, x)
-        shape = list(self._shape)
+        b, first, shape, is_negated = self._b, x, list(self._shape), False
         for axis, factors in reversed(self._factors.items()):
             for factor in (factors or [])[:-1]:
                 x = self._reduce_inner_part(op, x, shape, axis, factor)
                 shape[axis] //= factor  # type: ignore[operator]
-            if shape[axis] != 1:
-                x, shape[axis] = self._b.reduce(op, x, [axis]), 1
-        return x
+            if shape[axis] == 1:
+                continue
+            if x != first:
+                # onnxsim would merge two reductions in a row into one, and may lose an axis by it.
+                x, is_negated = b.op("Neg", x), not is_negated
+            x, shape[axis] = b.reduce(op, x, [axis]), 1
+        return b.op("Neg", x) if is_negated else x
 
     def bessel_factor(self) -> str:
         """n / (n - 1), after a mean has been taken."""
@@ -76,7 +80,7 @@ class Stages:
         later = [size for axis, size in enumerate(self._shape) if axis and axis not in axes]
         if order != sorted(order):
             x = b.op("Transpose", x, perm=order)
-        rows = b.unsqueeze(b.op("Flatten", x, axis=rank - len(axes)), 1)
+        rows = b.op("Flatten", x, axis=rank - len(axes))
         total = self._total(rows, is_exact=op == "ReduceSum")
         total = b.reshape_to(total, result_sizes, later)
         if op == "ReduceSum":
@@ -91,8 +95,12 @@ class Stages:
     def _total(self, rows: str, is_exact: bool = False) -> str:
         """The sum of each row or, unless `is_exact`, that over the product of the windows."""
         b = self._b
-        for _ in range(_POOLS):
-            padded = b.pad(rows, [0] * 5 + [_WINDOW])
+        # Optimizers move a Pad into the pool that follows it. That pool then takes no empty row
+        # and no whole window of zeros, so the Unsqueeze keeps the first pair apart.
+        padded = b.unsqueeze(b.pad(rows, [0, 0, 0, _WINDOW]), 1)
+        for stage in range(_POOLS):
+            if stage:
+                padded = b.pad(rows, [0] * 5 + [_WINDOW - 1])
             rows = b.op("AveragePool", padded, kernel_shape=[_WINDOW], strides=[_WINDOW])
             if is_exact:
                 rows = b.op("Mul", rows, b.constant(_WINDOW, self._dtype))

@@ -155,6 +155,8 @@ class StandardRules:
             channels = weight[0] if node.op == "Conv" else weight[1] * groups
             output.dtype = second.dtype
             self._symbols.assign(output, [None, channels, *[None] * (len(weight) - 2)])
+        elif node.op == "Flatten":
+            self._symbols.assign(output, [None, None])
         elif node.op == "Transpose" and "perm" in node.attributes:
             self._symbols.assign(output, [None] * len(node.attributes["perm"]))
 

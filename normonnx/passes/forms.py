@@ -27,7 +27,7 @@ from normonnx.recognize.find import Findings
 from normonnx.recognize.match import Match
 from normonnx.recognize.ort_ops import holds_ort_op
 from normonnx.recognize.regions import HALF_STATISTICS, NO_EPSILON, TRAINING
-from normonnx.tensors import FLOAT16, HALF_TYPES, Tensor
+from normonnx.tensors import FLOAT16, FLOAT64, HALF_TYPES, Tensor
 
 Emitter = Callable[[Builder, Norm, Tensor], list[str]]
 
@@ -78,7 +78,7 @@ def _as_kernel(graph: Graph, match: Match, settings: Settings) -> Decision:
     if objection := why_no_kernel(match.norm, _input_type(match)):
         raise Refusal(Cause.NO_FORM, objection)
     b = replacement(graph, match, emit_custom)
-    op = next(node.op_type for node in b.nodes if node.domain == ops.DOMAIN)
+    op = next(node.op_type for node in walk(b.nodes) if node.domain == ops.DOMAIN)
     return Decision.about(match, Action.FUSED, f"into {ops.DOMAIN}::{op}", b)
 
 
@@ -91,10 +91,16 @@ def _as_primitives(graph: Graph, match: Match, settings: Settings) -> Decision:
 
 
 def _as_float16_safe(graph: Graph, match: Match, settings: Settings) -> Decision:
-    if objection := why_not_safe(_input_type(match), graph.opset):
+    takes_last_axes = match.norm.ends_at_last_axis(match.x.shape)
+    if objection := why_not_safe(_input_type(match), graph.opset, takes_last_axes):
         raise Refusal(Cause.NO_FORM, objection)
     b = replacement(graph, match, emit_float16_safe)
-    old, new = Counter(node.op for node in match.nodes), Counter(node.op_type for node in b.nodes)
+    old = Counter(node.op for node in match.nodes)
+    new = Counter(node.op_type for node in walk(b.nodes))
+    if new["AveragePool"] and _input_type(match).dtype == FLOAT64:
+        raise Refusal(
+            Cause.NO_FORM, "its safe form needs a pool, which ONNX Runtime lacks in float64"
+        )
     if not _has_fused_op(graph, match) and all(old[op] == new[op] for op in _TELLING_OPS):
         return Decision.about(match, Action.KEPT, "already safe in float16")
     return Decision.about(match, Action.LOWERED, "to arithmetic that is safe in float16", b)

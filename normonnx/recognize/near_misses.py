@@ -26,12 +26,14 @@ _QUANTIZED = {*_QUANTIZERS, "com.microsoft::QLinearAdd", "com.microsoft::QLinear
 _HAS_QUANTIZERS = (
     "it has quantizers inside. Optimize the float model first, and quantize the result"
 )
+#: Ops whose other inputs say only where the elements go.
+_MOVERS = {"Expand", "Tile", "Pad", "Slice", "CumSum"}
 #: Ops with no weights. A path through a layer is attention, as in squeeze-and-excitation.
 _PASSED = {
     *(rules.NORM_RULES.keys() - rules.NORM_OPS.keys()),
     *_REDUCTIONS,
     *_QUANTIZED,
-    *("Exp", "Log", "Sigmoid", "HardSigmoid", "Tanh", "Softplus", "Erf", "Tile"),
+    *("Exp", "Log", "Sigmoid", "HardSigmoid", "Tanh", "Softplus", "Erf", *_MOVERS),
 }
 #: The most nodes from a norm's input to a reduction, and from there to the scaling.
 _MOST_BEFORE, _MOST_AFTER = 12, 24
@@ -52,11 +54,15 @@ def near_misses(
         if node.op in rules.NORM_OPS and rules.takes_statistics(node):
             unknown = "the type of its input is not known, or it is empty"
             yield NearMiss([node], stops.get(node) or misfits.get(node, unknown))
-        elif node.op in _REDUCTIONS and (nodes := _scaling_by(node, taken)):
+        elif _is_reduction(node) and (nodes := _scaling_by(node, taken)):
             if any(each.op in _QUANTIZED for each in nodes) and (kind := _kind_of(graph, nodes)):
                 yield NearMiss(nodes, _HAS_QUANTIZERS, kind)
             else:
                 yield NearMiss(nodes, _reason(nodes, stops, misfits))
+
+
+def _is_reduction(node: Node) -> bool:
+    return node.op in _REDUCTIONS or (node.op == "Einsum" and len(set(node.inputs)) == 1)
 
 
 def _kind_of(graph: Graph, nodes: list[Node]) -> str | None:
@@ -103,7 +109,7 @@ def _scaling_by(reduction: Node, taken: Container[Node]) -> list[Node] | None:
 
 def _operands(node: Node) -> list[Value]:
     read = [value for value in node.inputs if value and node.reads_data(value)]
-    data = read[:1] if node.op in (*rules.VIEWS, *_REDUCTIONS, "Expand", "Tile", "Pad") else read
+    data = read[:1] if node.op in (*rules.VIEWS, *_REDUCTIONS, *_MOVERS) else read
     return [value for value in data if not value.is_constant] or data[:1]
 
 
@@ -144,7 +150,11 @@ def _between(root: Value, end: Node) -> list[Node]:
     for node in earlier:
         for value in _operands(node):
             producer = value.producer
-            if producer and producer.scope is end.scope and producer.op in _PASSED:
+            if (
+                producer
+                and producer.scope is end.scope
+                and (producer.op in _PASSED or _is_reduction(producer))
+            ):
                 is_open = producer.position > first and len(earlier) < 4 * _MOST_AFTER
                 earlier += [producer] if is_open and producer not in earlier else []
     reached, nodes = {root}, []

@@ -75,9 +75,11 @@ def padded(trace: Trace, node: Node) -> Meaning:
 def pooled(trace: Trace, node: Node) -> Meaning:
     polynomial, layout = trace.first(node)
     window, chunks = node.attributes["kernel_shape"], chunks_of(polynomial)
+    if any(pads := node.attributes.get("pads", [0, 0])):
+        counts_zeros = node.attributes.get("count_include_pad")
+        chunks = Chunks(_total_of(polynomial), pads[-1]) if counts_zeros else None
     usual = {
         "strides": window,
-        "pads": [0, 0],
         "dilations": [1],
         "auto_pad": b"NOTSET",
         "ceil_mode": 0,
