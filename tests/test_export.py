@@ -184,3 +184,15 @@ def test_append_to_a_graphsurgeon_graph(form):
     for groups in (3, 2):
         expected = reference.activate(reference.group_norm(expected, groups=groups), "silu")
     check(model, data, expected)
+
+
+@pytest.mark.parametrize("lengths", [(4, "L"), ("L", 4)])
+def test_an_appended_norm_takes_an_empty_axis_whatever_came_before(lengths):
+    inputs = [gs.Variable(f"x{length}", np.float32, (2, 6, length)) for length in lengths]
+    graph = gs.Graph(inputs=inputs, opset=17)
+    graph.outputs = [normonnx.append_norm(graph, "instance", x, form="custom") for x in inputs]
+    model = gs.export_onnx(graph)
+    model.ir_version = 8
+    outputs = run(model, {"x4": noise(2, 6, 4), "xL": noise(2, 6, 0)})
+    assert outputs[lengths.index("L")].shape == (2, 6, 0)
+    assert_close(outputs[lengths.index(4)], reference.instance_norm(noise(2, 6, 4)))

@@ -72,13 +72,22 @@ def append_norm(
         node.inputs = [x if tensor is part.inputs[0] else tensor for tensor in node.inputs]
     graph.nodes.extend(part.nodes)
     if part.functions:
-        known = {(function.domain, function.name) for function in graph.functions}
-        graph.functions.extend(f for f in part.functions if (f.domain, f.name) not in known)
+        _add_bodies(graph, part.functions)
         imports = {
             each.domain: each for each in (*model.opset_import, *(graph.import_domains or ()))
         }
         graph.import_domains = list(imports.values())
     return part.outputs[0]
+
+
+def _add_bodies(graph: gs.Graph, functions: Sequence[gs.Function]) -> None:
+    known = {function.unique_id: index for index, function in enumerate(graph.functions)}
+    for function in functions:
+        if function.unique_id not in known:
+            graph.functions.append(function)
+        # All nodes of an op share one body, so it skips an empty axis if any of them needs that.
+        elif any(node.op == "If" for node in function.nodes):
+            graph.functions[known[function.unique_id]] = function
 
 
 def _model(
