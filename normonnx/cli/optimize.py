@@ -12,11 +12,15 @@ import normonnx
 from normonnx.choices import Pass, Target
 from normonnx.cli.common import AsJson, ModelPath, OutputPath, print_json, print_table, say
 from normonnx.progress import showing_progress
+from normonnx.reasons import Cause
 
 if TYPE_CHECKING:
     from normonnx.passes.report import Entry, Report
 
-TargetOption = Annotated[Target, Option(help="Standard ops, custom kernels, or plain arithmetic.")]
+TargetOption = Annotated[
+    Target,
+    Option(help="Standard ops, custom kernels, arithmetic, or arithmetic that fits float16."),
+]
 Opset = Annotated[int | None, Option(help="Move the model to this opset first.")]
 Skip = Annotated[list[Pass] | None, Option(help="Leave out a pass. May be repeated.")]
 GroupOp = Annotated[
@@ -94,6 +98,8 @@ def print_summary(report: Report) -> None:
         name = next(name for each, name in warned if each == warning)
         others = f" and {times - 1} more" if times > 1 else ""
         say(f"warning: {name}{others}: {warning}", "yellow")
+    if report.target is Target.STANDARD and any(e.cause is Cause.NO_FORM for e in report.entries):
+        say("note: where the opset has no op for a norm, try a later --opset or --target kernels")
     say(f"Nodes: {report.nodes_before} before, {report.nodes_after} after")
     if note := report.foreign_ops_note():
         say(note)
