@@ -119,7 +119,7 @@ class Graph:
                 value.readers.pop(node, None)
                 if value.initializer is not None and value.is_constant:
                     self._dropped.add(value)
-        if any(node.domain == ops.DOMAIN for node in new):
+        if any(node.domain == ops.DOMAIN for node in functions.walk(new)):
             self.opsets.setdefault(ops.DOMAIN, ops.VERSION)
         for name, array in data.items():
             self._add_initializer(scope, name, array)
