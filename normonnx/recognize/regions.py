@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from normonnx.graph.nodes import Node, Value, in_order
 from normonnx.kinds import Over
 from normonnx.norm import Norm
@@ -67,8 +69,15 @@ def _match(trace: Trace, output: Value) -> Match:
 
     warnings = _weaknesses(trace, norm, nodes)
     is_wider = output.dtype != FLOAT64 and any(node.output.dtype == FLOAT64 for node in nodes)
+    is_wider = is_wider and not _needs_only_float32(norm, output)
     obstacle = Reason(Cause.PRECISION, "its statistics are taken in float64") if is_wider else None
     return Match(norm, x, nodes, [trace], obstacle, tuple(warnings), classified.has_true_statistics)
+
+
+def _needs_only_float32(norm: Norm, output: Value) -> bool:
+    """PyTorch squares in float64 in a float16 layer norm, but float32 holds any such square."""
+    keeps_epsilon = not 0 < norm.epsilon < np.finfo(np.float32).tiny
+    return output.dtype == FLOAT16 and norm.takes_statistics and bool(keeps_epsilon)
 
 
 def _weaknesses(trace: Trace, norm: Norm, nodes: Sequence[Node]) -> list[str]:
