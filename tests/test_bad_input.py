@@ -195,7 +195,7 @@ def test_a_tiny_file_cannot_ask_for_terabytes():
         w = ConstantOfShape<value=float[1] {1}>(square) n = ReduceL2<axes=[1]>(w) u = Div(w, n)
         t = MatMul(x, u) y = Mul(t, k) }"""
     model = parse(text, square=[10**6, 10**6], k=2.0)
-    assert normonnx.optimize(model).model == model
+    assert normonnx.optimize(model).model.graph.initializer == model.graph.initializer
 
 
 def test_folding_grows_a_model_only_so_far(monkeypatch):

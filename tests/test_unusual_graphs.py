@@ -93,3 +93,10 @@ def test_any_reduction_that_scales_its_input_is_reported(squares):
     text = f"g (float[N,8] x) => (float[N,8] y) {{ {squares}  s = Sqrt(t)  y = Div(x, s) }}"
     (entry,) = normonnx.inspect(parse(text, zero=[0], one=[1])).entries
     assert entry.kind == "near-miss"
+
+
+@pytest.mark.parametrize("target", ["primitives", SAFE])
+@pytest.mark.parametrize("shape", [(2, 4, 0, 3), (2, 4, 3, 0), (2, 4, 3, 3)])
+def test_a_lowered_lrn_takes_an_empty_axis(target, shape):
+    model = parse("g (float[N,4,H,W] x) => (float[N,4,H,W] y) { y = LRN<size=3, alpha=0.5>(x) }")
+    assert "LRN" not in op_counts(optimized(model, target, {"x": noise(*shape)}).model)

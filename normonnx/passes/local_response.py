@@ -14,7 +14,7 @@ from normonnx.passes.plan import Action, Decision, Settings
 from normonnx.passes.probe_sizes import Probe
 from normonnx.reasons import Cause, Reason
 from normonnx.recognize.local_response import LOCAL_RESPONSE, LocalResponse
-from normonnx.sizes import Symbol, symbol
+from normonnx.sizes import Symbol, may_be_zero, symbol
 from normonnx.tensors import is_float
 
 #: The most that the scaled squares of a window add up to. float16 holds twice that.
@@ -29,7 +29,10 @@ def decide(graph: Graph, found: LocalResponse, settings: Settings) -> Decision:
         return decision.left(reason)
     b = Builder(graph.opset, graph.fresh, f"{found.node.label}/")
     emit = _safe_in_float16 if settings.target is Target.FLOAT16_SAFE else _arithmetic
-    b.rename(emit(b, found), found.node.output.name)
+    y, shape = emit(b, found), found.x.shape
+    if shape is None or any(map(may_be_zero, shape[1:])):
+        y = b.unless_empty(found.x.name, y, 0)
+    b.rename(y, found.node.output.name)
     detail = "to pooling and arithmetic"
     return Decision(LOCAL_RESPONSE, [found.node], Action.LOWERED, detail, replacement=b)
 
