@@ -100,3 +100,9 @@ def test_any_reduction_that_scales_its_input_is_reported(squares):
 def test_a_lowered_lrn_takes_an_empty_axis(target, shape):
     model = parse("g (float[N,4,H,W] x) => (float[N,4,H,W] y) { y = LRN<size=3, alpha=0.5>(x) }")
     assert "LRN" not in op_counts(optimized(model, target, {"x": noise(*shape)}).model)
+
+
+def test_open_axes_after_a_long_one_need_no_if_at_an_old_opset():
+    model = one_norm("float[N,128,H,W]", [1], 11)
+    safe = optimized(model, SAFE, {"x": noise(2, 128, 0, 3)}).model
+    assert not op_counts(safe).keys() & {"If", "Shape"}

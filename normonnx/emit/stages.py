@@ -15,7 +15,6 @@ from normonnx.sizes import Dim, count
 LONGEST_STAGE = 64
 #: Other lengths are padded and pooled this often, which leaves 32 terms of a million.
 _POOLS, _WINDOW = 3, 32
-_END = 1024
 
 
 class Stages:
@@ -66,9 +65,10 @@ class Stages:
         if all(isinstance(each, int) for each in trailing):
             view = b.op("Reshape", x, b.ints([0] * axis + split + trailing))
         else:
-            sizes = b.op("Shape", x)
-            parts = b.slice(sizes, 0, axis), b.ints(split), b.slice(sizes, axis + 1, _END)
-            view = b.reshape_to(x, b.op("Concat", *parts, axis=0), trailing)
+            # With the new axis in place first, zeros can copy the open sizes after it.
+            view = b.op(
+                "Reshape", b.unsqueeze(x, axis), b.ints([0] * axis + split + [0] * len(trailing))
+            )
         return b.reduce(op, view, [axis + 1], keepdims=0)
 
     def _pooled(self, op: str, x: str) -> str:
