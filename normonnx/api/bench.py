@@ -22,6 +22,7 @@ from normonnx.execute.ort import open_session, quiet_options, translating_errors
 from normonnx.execute.timing import time_interleaved
 from normonnx.graph.graph import Graph
 from normonnx.graph.load import Model, ModelSource, load
+from normonnx.graph.save import sharing_weights
 from normonnx.progress import track
 from normonnx.recognize.find import find
 from normonnx.validation.generate import InputShapes
@@ -58,6 +59,7 @@ class Benchmark:
         return asdict(self)
 
 
+@sharing_weights()
 def bench(
     model: ModelSource,
     inputs: FeedSource = None,

@@ -17,6 +17,7 @@ from normonnx.execute.runners import Runner, runner_for
 from normonnx.execute.taps import Subject
 from normonnx.files import Sources
 from normonnx.graph.load import ModelSource, files_of, load
+from normonnx.graph.save import sharing_weights
 from normonnx.validation.against import common_inputs, compare_models
 from normonnx.validation.expected import compare_expected
 from normonnx.validation.float16 import Float16Checks, squares_in_float16
@@ -33,6 +34,7 @@ _GENERATED_HINT = " (The inputs were generated. If they are the cause, give shap
 _FLOAT16 = "float16"
 
 
+@sharing_weights()
 def validate(
     model: ModelSource,
     *,

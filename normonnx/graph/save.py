@@ -12,7 +12,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +26,7 @@ from normonnx.graph.load import Model, load
 from normonnx.graph.text import restore_text
 from normonnx.graph.weights import (
     SMALLEST_DETACHED,
+    Weights,
     all_tensors,
     is_detached,
     mark_embedded,
@@ -108,22 +110,74 @@ def runnable(model: Model) -> Iterator[bytes | str]:
     yield buffer.getvalue()
 
 
+@dataclass
+class _Folder:
+    """A temporary folder, and where each detached weight lies that has been written to it."""
+
+    path: Path
+    places: dict[tuple[Weights, str], tuple[str, range]] = field(default_factory=dict)
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def take_weights(self, model: Model, tensors: list[onnx.TensorProto]) -> None:
+        """Write those that are not here yet, and point all of them here."""
+        keys = [(model.weights, tensor.external_data[0].value) for tensor in tensors]
+        new = {key: each for key, each in zip(keys, tensors, strict=True) if key not in self.places}
+        # A file that a runtime may have mapped is never opened again.
+        name = f"{next(self.numbers)}.weights"
+        with (self.path / name).open("wb") as data:
+            places = _write_data(model, list(new.values()), data)
+        self.places |= {key: (name, place) for key, place in zip(new, places, strict=True)}
+        for key, tensor in zip(keys, tensors, strict=True):
+            name, place = self.places[key]
+            _point_to_data([tensor], [place], name)
+
+
+_folder: ContextVar[_Folder | None] = ContextVar("folder", default=None)
+
+
+@contextmanager
+def sharing_weights() -> Iterator[None]:
+    """Meanwhile `on_disk` writes each weight once, however many variants of a model it is given."""
+    with _temporary_folder() as folder:
+        token = _folder.set(folder)
+        try:
+            yield
+        finally:
+            _folder.reset(token)
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[_Folder]:
+    if shared := _folder.get():
+        yield shared
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as path:
+        yield _Folder(Path(path))
+
+
 @contextmanager
 def on_disk(model: Model) -> Iterator[str]:
     """The model as a temporary file for a runtime to load. Its names stay escaped."""
     model = model.copy()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
+    with _temporary_folder() as folder:
+        path = folder.path / f"{next(folder.numbers)}.onnx"
+        own_data = path.with_suffix(".data")
         with writing(path), path.open("wb") as file:
             if model.is_external or _is_too_large(model):
                 tensors = _external_tensors(model)
-                with path.with_name("weights").open("wb") as data:
-                    places = _write_data(model, tensors, data)
-                _point_to_data(tensors, places, "weights")
+                own = [tensor for tensor in tensors if not is_detached(tensor)]
+                folder.take_weights(model, list(filter(is_detached, tensors)))
+                with own_data.open("wb") as data:
+                    _point_to_data(own, _write_data(model, own, data), own_data.name)
                 file.write(model.proto.SerializeToString())
             else:
                 _write_embedded(model, file)
-        yield str(path)
+        try:
+            yield str(path)
+        finally:
+            for each in (path, own_data):
+                with suppress(OSError):  # Windows, while the file is mapped.
+                    each.unlink()
 
 
 def _is_too_large(model: Model) -> bool:
