@@ -54,6 +54,10 @@ def _calls(path: Path, threads: int, with_openvino: bool) -> dict[str, Callable[
     return calls
 
 
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.1 else f"{seconds * 1e3:,.0f} ms"
+
+
 def _print_row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -71,7 +75,7 @@ def print_table(paths: list[Path], threads: int, seconds: float, with_openvino: 
             if top in timings and bottom in timings:
                 columns[name].append(timings[top].median / timings[bottom].median)
                 cells[name] = f"{columns[name][-1]:.2f}×"
-        _print_row(path.stem, f"{timings['stock'].median * 1e3:.3g} ms", *cells.values())
+        _print_row(path.stem, _milliseconds(timings["stock"].median), *cells.values())
     means = (f"**{geometric_mean(each):.2f}×**" if each else "" for each in columns.values())
     _print_row("**geometric mean**", "", *means)
     print()

@@ -55,7 +55,8 @@ def main(
             ]
             console.print(f"Set: {name}. Threads: {count}. Machine: {machine()}.")
             console.print(report.table(found, with_mean=name != "apart"))
-    console.print(report.summary({name: results[name] for name in chosen if name != "apart"}))
+    if averaged := {name: results[name] for name in chosen if name != "apart"}:
+        console.print(report.summary(averaged))
     versions = {name: version(name) for name in ("normonnx", "onnxruntime", "openvino", "torch")}
     record = {"machine": machine(), "versions": versions, "results": results}
     output.parent.mkdir(parents=True, exist_ok=True)
