@@ -49,7 +49,9 @@ def test_the_node_tests_of_the_smaller_norms_pass_through_every_target(target):
         # ONNX Runtime's own MeanVarianceNormalization has no ε, and fails on constant input.
         for library in (False, True) if result.model != model else ():
             (found,) = run(result.model, feeds, library=library)
-            np.testing.assert_allclose(found, expected[0], 1e-3, 1e-5, err_msg=case.name)
+            # onnx 1.19 expects NaN for a vector of zeros, where the standard now defines 0.
+            wanted = np.nan_to_num(expected[0])
+            np.testing.assert_allclose(found, wanted, 1e-3, 1e-5, err_msg=case.name)
         if target != "standard" and "l1" not in case.name and "expanded" not in case.name:
             assert not op_counts(result.model).keys() & SMALLER_OPS, case.name
         names.add(case.name)

@@ -48,9 +48,9 @@ def demo_model() -> onnx.ModelProto:
     shape = (_CHANNELS, _CHANNELS, 1, 1)
     y = b.op("Conv", y, norm(Kind.WEIGHT, weight(*shape), shape))
     y = norm(Kind.GROUP, y, _IMAGE, "silu")
+    y = norm(Kind.GLOBAL_RESPONSE, pointwise(y), _IMAGE)
     for kind in (Kind.INSTANCE, Kind.BATCH_INSTANCE, Kind.SWITCHABLE):
         y = norm(kind, pointwise(y), _IMAGE, "relu")
-    y = norm(Kind.GLOBAL_RESPONSE, pointwise(y), _IMAGE)
     y = norm(Kind.LAYER, b.op("Reshape", pointwise(y), b.ints(_TOKENS)), _TOKENS, "gelu")
     y = b.op("Tanh", norm(Kind.RMS, y, _TOKENS))
     b.rename(norm(Kind.L2, y, _TOKENS), "y")

@@ -56,7 +56,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
         links.extend(value for key, value in attributes if key in ("src", "href"))
 
     parser.handle_starttag, parser.handle_data = start, texts.append
-    parser.feed((tmp_path / "report.html").read_text())
+    parser.feed((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert (tags.count("svg"), tags.count("circle"), tags.count("rect")) == (2, 1, 2)
     assert "script" not in tags
     assert all(link.startswith("data:") for link in links)
