@@ -106,3 +106,27 @@ def test_open_axes_after_a_long_one_need_no_if_at_an_old_opset():
     model = one_norm("float[N,128,H,W]", [1], 11)
     safe = optimized(model, SAFE, {"x": noise(2, 128, 0, 3)}).model
     assert not op_counts(safe).keys() & {"If", "Shape"}
+
+
+@pytest.mark.parametrize(
+    ("declared", "node"),
+    [
+        ("2,3,4,5", "LpNormalization<p=1, axis=1>"),
+        ("", "LpNormalization<axis=1>"),
+        ("2,3,4,5", "MeanVarianceNormalization<axes=[1,3]>"),
+    ],
+)
+def test_primitives_spells_out_ops_that_fit_no_kind(declared, node):
+    model = parse(f"g (float[{declared}] x) => (float[{declared}] y) {{ y = {node}(x) }}")
+    x, result = noise(2, 3, 4, 5), normonnx.optimize(model, "primitives")
+    x[0, :, 0, 0] = 0
+    assert [entry.action for entry in result.report.entries] == ["lowered"]
+    assert not [op for op in op_counts(result.model) if "Norm" in op]
+    assert_close(run(result.model, {"x": x}), run(model, {"x": x}))
+
+
+@pytest.mark.parametrize("body", ["y = LayerNormalization(x, g)", spelled("x", [1], "y")])
+def test_a_norm_of_one_value_is_left_for_that_reason(body):
+    model = parse(f"g (float[N,1] x) => (float[N,1] y) {{ {body} }}", g=[2.0], eps=EPS)
+    (entry,) = normonnx.inspect(model).entries
+    assert "single value" in entry.detail

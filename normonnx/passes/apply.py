@@ -29,6 +29,8 @@ def apply(graph: Graph, plan: Plan, settings: Settings) -> Plan:
         for decision in _further_rewrites(graph, plan, settings):
             _carry_out(rewriter, decision)
     if settings.target is Target.PRIMITIVES:
+        if Pass.FUSE not in settings.skipped:
+            lengths.lower_odd_ops(rewriter, plan)
         lengths.lower_lengths(rewriter, rewriter.carried_out())
     activations.rewrite_activations(rewriter)
 

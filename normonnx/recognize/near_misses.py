@@ -10,7 +10,7 @@ from normonnx.graph.graph import Graph
 from normonnx.graph.nodes import Node, Value, in_order
 from normonnx.recognize import kinds, rules
 from normonnx.recognize.match import NearMiss
-from normonnx.recognize.trace import Trace
+from normonnx.recognize.trace import ONE_VALUE, Trace
 from normonnx.tensors import is_float
 
 _REDUCTIONS = {
@@ -80,6 +80,11 @@ def _kind_of(graph: Graph, nodes: list[Node]) -> str | None:
 
 
 def _reason(nodes: list[Node], stops: Mapping[Node, str], misfits: Mapping[Node, str]) -> str:
+    reductions = [node for node in nodes if node.op in rules.REDUCTIONS]
+    if reductions and all(
+        n.output.shape and n.output.shape == n.inputs[0].shape for n in reductions
+    ):
+        return ONE_VALUE
     for node in nodes:
         if node in stops:
             return stops[node]

@@ -21,6 +21,7 @@ from normonnx.tensors import is_float
 #: The longest path through a norm, in nodes. It keeps the work per norm bounded.
 LONGEST_PATH = 96
 NO_RANK = "the rank of its input is not known"
+ONE_VALUE = "it takes its statistics over a single value"
 _ASSUMED_RANK = 5
 _DEEPEST_CONSTANT = 12
 

@@ -10,6 +10,8 @@ from normonnx.recognize.algebra import (
 from normonnx.recognize.rules.arithmetic import binary, chosen, elementwise, power
 from normonnx.recognize.rules.limits import bounds, limit_rule
 from normonnx.recognize.rules.norm_ops import (
+    MVN_AXES,
+    MVN_EPSILON,
     batch_norm,
     epsilon_of,
     group_norm,
@@ -28,7 +30,7 @@ from normonnx.recognize.rules.reductions import (
 from normonnx.recognize.rules.views import view
 from normonnx.recognize.trace import OPERATIONS, Rule
 
-__all__ = ["bounds", "epsilon_of"]
+__all__ = ["MVN_AXES", "MVN_EPSILON", "bounds", "epsilon_of"]
 
 ARITHMETIC: dict[str, Rule] = {
     **{op: binary(OPERATIONS[op]) for op in ("Add", "Sum", "Sub", "Mul", "Div")},

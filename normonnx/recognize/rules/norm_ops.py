@@ -20,11 +20,13 @@ from normonnx.recognize.rules.reductions import (
     pieces_of,
     summed,
 )
-from normonnx.recognize.trace import Meaning, Trace
+from normonnx.recognize.trace import ONE_VALUE, Meaning, Trace
 from normonnx.sizes import ratio
 
 #: The default of every norm op, as the float32 that a runtime takes it for.
 _DEFAULT_EPSILON = 9.999999747378752e-06
+#: Of MeanVarianceNormalization.
+MVN_AXES, MVN_EPSILON = (0, 2, 3), 1e-9
 
 
 def epsilon_of(node: Node) -> float:
@@ -41,7 +43,13 @@ def is_training(node: Node) -> bool:
     return any(node.outputs[1:])
 
 
+def _require_several(over: Pieces) -> None:
+    if not over:
+        raise NoMeaning(ONE_VALUE)
+
+
 def _standardized(meaning: Meaning, over: Pieces, epsilon: float, centre: bool = True) -> Meaning:
+    _require_several(over)
     value = meaning.polynomial - meaning.polynomial.mean(over) if centre else meaning.polynomial
     return Meaning(value * ((value**2).mean(over) + epsilon) ** -0.5, meaning.layout)
 
@@ -116,12 +124,13 @@ def group_norm(trace: Trace, node: Node) -> Meaning:
 
 def mean_variance_norm(trace: Trace, node: Node) -> Meaning:
     meaning = trace.first(node)
-    named = node.attributes.get("axes", [0, 2, 3]) or range(len(meaning.layout))
+    named = node.attributes.get("axes", MVN_AXES) or range(len(meaning.layout))
     if node.attributes.keys() - {"axes", "epsilon"}:
         raise NoMeaning("it has the attributes of the op that came before the standard one")
     over = pieces_of(meaning, trace.axes(named, meaning))
+    _require_several(over)
     centred = meaning.polynomial - meaning.polynomial.mean(over)
-    deviation = (centred**2).mean(over) ** 0.5 + node.attributes.get("epsilon", 1e-9)
+    deviation = (centred**2).mean(over) ** 0.5 + node.attributes.get("epsilon", MVN_EPSILON)
     return Meaning(centred * deviation**-1, meaning.layout)
 
 
@@ -130,5 +139,6 @@ def lp_norm(trace: Trace, node: Node) -> Meaning:
     if node.attributes.get("p", 2) != 2:
         raise NoMeaning("it is an L1 norm, for which there is no kernel")
     over = pieces_of(meaning, trace.axes([node.attributes.get("axis", -1)], meaning))
+    _require_several(over)
     squares = AtLeast(summed(meaning.polynomial**2, over), LP_FLOOR**2)
     return Meaning(meaning.polynomial * Polynomial.of(squares) ** -0.5, meaning.layout)
