@@ -83,8 +83,7 @@ build/zig: | setup
 for_macos = --toolchain $(abspath build_support/zig-macos.cmake) -DZIG=$(abspath build/zig/ziglang/zig)
 
 build-macos: build/xsimd build/zig
-	$(call build_library,build/macos-aarch64,$(for_macos) -DCMAKE_SYSTEM_PROCESSOR=aarch64)
-	$(call build_library,build/macos-x86_64,$(for_macos) -DCMAKE_SYSTEM_PROCESSOR=x86_64)
+	$(call build_library,build/macos,$(for_macos))
 
 bench: setup-bench
 	$(PYTHON) -m benchmarks.kernels --chart docs/img/kernels.svg $(BENCH)
