@@ -1,6 +1,7 @@
 """Norms in types, ranks and spellings that few exporters write."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 from support import TARGETS, assert_close, noise, op_counts, optimized, parse, run
 
@@ -38,12 +39,14 @@ def test_float64_is_not_pooled():
 
 
 @pytest.mark.parametrize("opset", [11, 17])
-def test_the_safe_form_of_open_axes_is_written_once_and_takes_empty_ones(opset):
+@pytest.mark.parametrize("shape", [(2, 0, 3), (2, 3, 0), (2, 1, 33)])
+def test_the_safe_form_of_open_axes_is_written_once_and_takes_empty_ones(opset, shape):
+    if not shape[-1] and ort.__version__.startswith("1.20."):
+        pytest.skip("this ONNX Runtime has no maximum of an empty axis")
     model = one_norm("float[N,T,L]", [2], opset)
     safe = optimized(model, SAFE).model
-    for shape in ((2, 0, 3), (2, 3, 0), (2, 1, 33)):
-        feeds = {"x": noise(*shape)}
-        assert_close(run(safe, feeds, optimized=True), run(model, feeds))
+    feeds = {"x": noise(*shape)}
+    assert_close(run(safe, feeds, optimized=True), run(model, feeds))
 
 
 @pytest.mark.parametrize("opset", [11, 17])

@@ -87,7 +87,8 @@ def _as_primitives(graph: Graph, match: Match, settings: Settings) -> Decision:
     if is_plain and set(match.warnings) <= {NO_EPSILON}:
         return Decision.about(match, Action.KEPT, "already arithmetic")
     b = replacement(graph, match, emit_primitives)
-    return Decision.about(match, Action.LOWERED, "to arithmetic", b)
+    detail = "to arithmetic in float32" if _has_half_statistics(match) else "to arithmetic"
+    return Decision.about(match, Action.LOWERED, detail, b)
 
 
 def _as_float16_safe(graph: Graph, match: Match, settings: Settings) -> Decision:
@@ -119,8 +120,7 @@ def _as_standard(graph: Graph, match: Match, settings: Settings) -> Decision:
     if TRAINING in match.warnings:
         raise Refusal(Cause.TRAINING, "it is in training mode")
     if objection := why_no_op(norm, _input_type(match), graph.opset):
-        is_half = any(HALF_STATISTICS.format(half) in match.warnings for half in HALF_TYPES)
-        if is_half or _is_scaled_for_float16(match):
+        if _has_half_statistics(match) or _is_scaled_for_float16(match):
             return _as_primitives(graph, match, settings)
         if "MeanVarianceNormalization" in old_ops:
             return Decision.about(match, Action.KEPT, "already a standard op")
@@ -194,6 +194,10 @@ def _is_custom(match: Match) -> bool:
 def _has_fused_op(graph: Graph, match: Match) -> bool:
     has_standard_op = any(node.op in _NOT_PRIMITIVE for node in match.nodes)
     return has_standard_op or _is_custom(match) or holds_ort_op(graph, match)
+
+
+def _has_half_statistics(match: Match) -> bool:
+    return any(HALF_STATISTICS.format(half) in match.warnings for half in HALF_TYPES)
 
 
 def _is_scaled_for_float16(match: Match) -> bool:
