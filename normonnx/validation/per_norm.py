@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from normonnx.errors import ValidationError
+from normonnx.errors import ModelError, ValidationError
 from normonnx.execute.compare import Check, worse
 from normonnx.execute.runners import Runner, ort_runner
 from normonnx.execute.taps import Arrays, Subject, Taps
@@ -23,9 +23,15 @@ from normonnx.validation.oracles import Oracle, find_oracles
 class NormChecks:
     """`model` gives out what `judge` needs, in whichever runtime it is run."""
 
-    def __init__(self, graph: Graph, tolerance: float | None = None) -> None:
-        self.oracles, self._tolerance = find_oracles(graph), tolerance
-        self._reachable = [oracle for oracle in self.oracles if oracle.is_reachable]
+    def __init__(
+        self, graph: Graph, tolerance: float | None = None, in_bodies: bool = True
+    ) -> None:
+        self.oracles, self._graph, self._tolerance = find_oracles(graph), graph, tolerance
+        self._reachable = [
+            oracle
+            for oracle in self.oracles
+            if oracle.is_reachable and (in_bodies or oracle.scope is graph.main)
+        ]
         self._taps = Taps(graph, [(oracle.scope, oracle.tapped) for oracle in self._reachable])
         self.model = self._taps.model
 
@@ -38,6 +44,15 @@ class NormChecks:
         """The worst check of each norm."""
         if not self.oracles:
             return []
+        try:
+            return self._run_tapped(runner, feeds)
+        except ModelError:
+            if all(oracle.scope is self._graph.main for oracle in self._reachable):
+                raise
+        # tract refuses an If whose branches give out two shapes, as those that are tapped do.
+        return NormChecks(self._graph, self._tolerance, in_bodies=False)._run_tapped(runner, feeds)
+
+    def _run_tapped(self, runner: Runner, feeds: FeedSet) -> list[Check]:
         run = runner(self.model)
         worst: list[Check] = []
         for label in track(feeds.sources, "Running the norms"):

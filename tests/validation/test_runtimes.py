@@ -112,3 +112,12 @@ def test_a_long_list_of_sizes_stays_readable_for_shape_inference():
     parts = ", ".join(f"part{index}" for index in range(200))
     text = f"g (float[200, 4] x) => (float[1, 4] part7) {{ {parts} = Split(x, sizes) }}"
     assert normonnx.validate(parse(text, sizes=[1] * 200)).passed
+
+
+def test_a_norm_that_tract_cannot_give_out_of_an_if_is_named_as_not_checked():
+    pytest.importorskip("tract")
+    spelled = normonnx.export("instance", ("N", 4, "H", "W"), form="subgraph")
+    report = normonnx.validate(normonnx.optimize(spelled).model, runtimes=["tract"])
+    ((check,),) = (verdict.norms for verdict in report.verdicts)
+    assert report.passed
+    assert "subgraph" in check.cause
