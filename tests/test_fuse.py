@@ -96,7 +96,7 @@ def test_group_normalization_only_on_request():
         standardize(power="four"),
         standardize(keepdims=0),
         standardize(root="n_u = Add(n_v, eps) n_w = Sqrt(n_u) n_r = Add(n_w, eps)"),
-        "n = LpNormalization<p=1>(x)",
+        "t = ReduceL1<axes=[1]>(x) n = Div(x, t)",
         "a = Abs(x) t = ReduceMax<axes=[1]>(a) n = Div(x, t)",
         "e = Exp(x) t = ReduceMean<axes=[1]>(e) n = Div(e, t)",
     ],

@@ -96,12 +96,19 @@ class Stages:
         """The sum of each row or, unless `is_exact`, that over the product of the windows."""
         b = self._b
         # Optimizers move a Pad into the pool that follows it. That pool then takes no empty row
-        # and no whole window of zeros, so the Unsqueeze keeps the first pair apart.
+        # and no whole window of zeros, so the Unsqueeze keeps the first pair apart. The others
+        # must still count the zeros that are moved into them.
         padded = b.unsqueeze(b.pad(rows, [0, 0, 0, _WINDOW]), 1)
         for stage in range(_POOLS):
             if stage:
                 padded = b.pad(rows, [0] * 5 + [_WINDOW - 1])
-            rows = b.op("AveragePool", padded, kernel_shape=[_WINDOW], strides=[_WINDOW])
+            rows = b.op(
+                "AveragePool",
+                padded,
+                kernel_shape=[_WINDOW],
+                strides=[_WINDOW],
+                count_include_pad=1,
+            )
             if is_exact:
                 rows = b.op("Mul", rows, b.constant(_WINDOW, self._dtype))
         return b.reduce("ReduceSum", rows, [2])
