@@ -297,7 +297,8 @@ def _unit(x: Array, mean: Array, var: Array, epsilon: float, place: str = "insid
                 deviation = np.sqrt(var) + epsilon
             case Place.FLOOR:
                 deviation = np.maximum(np.sqrt(var), epsilon)
-        return (x - mean) / deviation
+        centred = np.asarray(x - mean)
+        return np.divide(centred, deviation, out=centred)
 
 
 def _per_channel(values: ArrayLike, x: Array, name: str) -> Array:
