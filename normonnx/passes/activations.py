@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from normonnx.choices import Pass
 from normonnx.graph.nodes import Value
-from normonnx.passes.plan import HARD_SWISH, Action
+from normonnx.passes.plan import Action
 from normonnx.passes.probe_sizes import Probe
 from normonnx.passes.rewriter import Rewriter
 from normonnx.reasons import Refusal
-from normonnx.recognize.activations import Activated, activations_of
+from normonnx.recognize.activations import HARD_SWISH, Activated, activations_of
 from normonnx.tensors import FLOAT16, FLOAT32, is_float
 
 _HARD_SWISH_OPSET = 14

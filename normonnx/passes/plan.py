@@ -12,8 +12,8 @@ from normonnx.graph.nodes import Node
 from normonnx.reasons import Cause, Reason
 from normonnx.recognize.match import Match
 
-#: The kinds of decision that are not about a norm.
-AFFINE, HARD_SWISH, NEAR_MISS = "affine", "hard-swish", "near-miss"
+#: The kinds of decision that are not about a norm or an activation.
+AFFINE, NEAR_MISS = "affine", "near-miss"
 REDUCE_L2 = "reduce-l2"
 
 
